@@ -1,0 +1,54 @@
+"""Write a layer's forward once; derive, prove, emit, verify and run its backward."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bngraph.errors import ArrayError, BackendError, Error, OptionError, RuleError, ShapeError
+from bngraph.graph.definition import Rule, rule
+from bngraph.graph.functions import (
+    abs,
+    clip,
+    erf,
+    exp,
+    log,
+    maximum,
+    minimum,
+    norm,
+    relu,
+    require,
+    rsqrt,
+    sigmoid,
+    sqrt,
+    stop_gradient,
+    tanh,
+    where,
+)
+from bngraph.graph.signature import mask, param, state
+from bngraph.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from bngraph.autodiff import derive
+    from bngraph.checker import verify
+    from bngraph.op import compile
+    from bngraph.targets import emit
+
+# Loaded on first use, so that no job pays for the imports of the others.
+_HOMES = {"compile": "op", "derive": "autodiff", "emit": "targets", "verify": "checker"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bngraph' has no attribute {name!r}")
+    return getattr(import_module(f"bngraph.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+__all__ = [
+    "ArrayError", "BackendError", "Error", "OptionError", "Rule", "RuleError", "ShapeError",
+    "Tensor", "abs", "clip", "compile", "derive", "emit", "erf", "exp", "log", "mask", "maximum",
+    "minimum", "norm", "param", "relu", "require", "rsqrt", "rule", "sigmoid", "sqrt", "state",
+    "stop_gradient", "tanh", "verify", "where",
+]  # fmt: skip

@@ -1,0 +1,3 @@
+from bngraph.cli import main
+
+main()

@@ -1,0 +1,85 @@
+"""What the back ends need from an array library and from a GPU, real or emulated."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from bngraph.schedule.device import Device
+
+
+class Form(NamedTuple):
+    """All of an array but its address. Strides count elements, and may be zero or negative."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+
+
+class Source(NamedTuple):
+    """One kernel: `extern "C" __global__ void <name>(const Arguments args)`.
+
+    `Arguments` is a struct of 8-byte words. `text` is compiled after `device.cuh`, and keeps all
+    else that it defines in a namespace of its own, so that many kernels can share one compile.
+    """
+
+    name: str
+    text: str
+
+
+class Kernel(Protocol):
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        """How many blocks the whole device can hold at once, by the occupancy query."""
+
+    def launch(
+        self,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        arguments: bytes,
+        stream: int,
+        cooperative: bool,
+    ) -> None:
+        """Queues exactly `blocks` blocks, or raises. It never synchronises the host."""
+
+
+class Gpu(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    def load(self, sources: Sequence[Source]) -> list[Kernel]:
+        """Compiles what neither memory nor the disk cache holds."""
+
+
+class Library(Protocol):
+    """One array library on one device. There is one such object per library and device."""
+
+    @property
+    def name(self) -> str:
+        """For messages: `NumPy`, `PyTorch on cuda:0`."""
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """Where kernels run; `None` for arrays that the NumPy back end takes."""
+
+    def form(self, array: Any) -> Form: ...
+
+    def address(self, array: Any) -> int:
+        """Of the element whose indices are all zero."""
+
+    def writable(self, array: Any) -> bool: ...
+
+    def empty(self, form: Form) -> Any:
+        """A dense array, aligned to 16 bytes. Lack of memory raises `BackendError`."""
+
+    def activate(self) -> AbstractContextManager[object]:
+        """Makes this device current, on any thread."""
+
+    def stream(self) -> int:
+        """The caller's current stream."""
+
+    def counters(self, count: int) -> Any:
+        """At least `count` 32-bit words for barriers, which no launch on another stream shares.
+
+        They start as zeros. A kernel leaves the low 16 bits of each word zero again, whatever
+        its grid, so the words need no reset between launches or replays of a CUDA graph.
+        """

@@ -1,0 +1,36 @@
+"""The command line. Each command imports its machinery only when it runs, to start quickly."""
+
+import sys
+
+import typer
+
+from bngraph.cli.rules_command import rules
+from bngraph.errors import Error
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Write a layer's forward once; derive, prove, emit, verify and run its backward.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _keep_subcommands() -> None:
+    pass
+
+
+app.command()(rules)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="bngraph")
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except MemoryError as error:
+        print(f"error: out of memory: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,1 @@
+"""Axes, nodes and primitives, and the tracing of a rule into them."""

@@ -1,0 +1,1 @@
+"""Fusion, what to save, and kernel plans. Nothing here needs a GPU."""

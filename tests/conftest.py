@@ -1,0 +1,32 @@
+import random
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the big matrices whole")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sample(n): without --full, run a seeded sample of n cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--full"):
+        return
+    matrices = {}
+    for item in items:
+        if item.get_closest_marker("sample"):
+            matrices.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    dropped = set()
+    for name, cases in matrices.items():
+        count = min(cases[0].get_closest_marker("sample").args[0], len(cases))
+        dropped |= set(cases) - set(random.Random(name).sample(cases, count))
+    config.hook.pytest_deselected(items=[item for item in items if item in dropped])
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(scope="session")
+def full(request):
+    """Whether the big matrices run whole."""
+    return request.config.getoption("--full")
