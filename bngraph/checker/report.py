@@ -1,0 +1,106 @@
+"""What a check found, as data. `wording` turns it into text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from enum import StrEnum
+from math import isfinite
+from typing import Any
+
+import numpy as np
+
+
+class Verdict(StrEnum):
+    PROVED = "proved"
+    TESTED = "tested"
+    REFUTED = "refuted"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+_EXIT_CODES = {Verdict.PROVED: 0, Verdict.REFUTED: 1, Verdict.TESTED: 3}
+
+
+class _Record:
+    """Fields can also be read by key, as in the JSON."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_json()[key]
+
+    def to_json(self) -> dict[str, Any]:
+        record: Any = self
+        return {each.name: _plain(getattr(self, each.name)) for each in fields(record)}
+
+
+@dataclass(frozen=True)
+class Counterexample(_Record):
+    """Arguments on which the real function gave `actual` for `output`. Arrays are NumPy's."""
+
+    output: str
+    shape: tuple[int, ...]
+    inputs: Mapping[str, Any]
+    expected: Any
+    actual: Any
+    # The smallest circumstance that shows the fault, such as "dy is transposed".
+    condition: str = ""
+
+
+@dataclass(frozen=True)
+class OutputReport(_Record):
+    """`diagnosis` says what is wrong with a refuted output, or what stopped a tested one's proof."""
+
+    verdict: Verdict
+    diagnosis: str = ""
+    conditions: Sequence[str] = ()
+    identities: Sequence[str] = ()
+    # The right formula, for a refuted output.
+    formula: str = ""
+    counterexample: Counterexample | None = None
+
+
+@dataclass(frozen=True)
+class Report(_Record):
+    """`faults` refute the function whatever its outputs are, as a write to state does."""
+
+    verdict: Verdict = field(init=False)
+    outputs: Mapping[str, OutputReport]
+    counterexample: Counterexample | None = None
+    warnings: Sequence[str] = ()
+    faults: Sequence[str] = ()
+    # What was checked against what, such as "backward against batch_norm (training=True, NCHW)".
+    subject: str = ""
+
+    def __post_init__(self) -> None:
+        found = {output.verdict for output in self.outputs.values()}
+        found.update([Verdict.REFUTED] if self.faults else [])
+        object.__setattr__(self, "verdict", max(found, key=list(Verdict).index))
+        if self.counterexample is None:
+            examples = (output.counterexample for output in self.outputs.values())
+            object.__setattr__(self, "counterexample", next(filter(None, examples), None))
+
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES[self.verdict]
+
+    def __bool__(self) -> bool:
+        raise TypeError("a report is not true or false: compare its .verdict")
+
+    def __str__(self) -> str:
+        from bngraph.checker.wording import describe
+
+        return describe(self)
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become text."""
+    if isinstance(value, _Record) and is_dataclass(value):
+        return value.to_json()
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Verdict) or (isinstance(value, float) and not isfinite(value)):
+        return str(value)
+    return value
