@@ -9,6 +9,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sample(n): without --full, run a seeded sample of n cases")
+    config.addinivalue_line("markers", "gpu: runs only where there is a card")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from bngraph.backends.libraries import gpu_available
+
+        if not gpu_available():
+            pytest.skip("needs a GPU")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,3 +39,11 @@ def pytest_collection_modifyitems(config, items):
 def full(request):
     """Whether the big matrices run whole."""
     return request.config.getoption("--full")
+
+
+@pytest.fixture(params=["numpy", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def library(request):
+    """Each back end's array library, with `from_numpy` and `to_numpy`."""
+    from bngraph.backends.libraries import named_library
+
+    return named_library(request.param)

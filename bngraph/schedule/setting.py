@@ -1,0 +1,136 @@
+"""One mode of a rule at known shapes, strides and dtypes. No array is needed to make one."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from bngraph.errors import ArrayError, ShapeError
+from bngraph.graph.binding import bind
+from bngraph.graph.definition import Options
+from bngraph.graph.patterns import Pattern
+from bngraph.graph.trace import Trace
+from bngraph.schedule.arrays import FLOATS, Call, Form, Storage, dense_like, storage_of
+from bngraph.schedule.passes import Passes
+from bngraph.schedule.program import Program, full_sizes
+
+passes_of = lru_cache(maxsize=256)(Passes)
+
+
+class Setting:
+    """`forms` has each input that is not `None`. All checks of shape and dtype are made here."""
+
+    def __init__(self, trace: Trace, options: Options, forms: Mapping[str, Form]) -> None:
+        self.trace, self.forms = trace, forms
+        declared = trace.signature.inputs
+        for name, each in declared.items():
+            if name in forms:
+                _check_dtype(name, forms[name], boolean=each.role == "mask")
+            elif each.role in ("data", "mask") or each is trace.signature.first:
+                raise ArrayError(f"{name} is missing or None, but {trace.name} needs an array")
+        shapes = {name: form.shape for name, form in forms.items()}
+        self.binding = binding = bind(trace, options.layout, shapes, options.sizes)
+        binding.check_requirements()
+        self.passes = passes = passes_of(trace, frozenset(declared.keys() - forms.keys()))
+
+        self.patterns = {name: binding.pattern(node) for name, node in passes.given.items()}
+        self.patterns |= {name: binding.pattern(node) for name, node in passes.saved.items()}
+        for output, name in passes.output_names.items():
+            pattern = binding.output_pattern(output)
+            self.patterns[name] = self.patterns[trace.cotangents[output].attr] = pattern
+        for source, name in passes.gradient_names.items():
+            self.patterns[name] = self.patterns[source]
+
+        floating = [name for name, form in forms.items() if form.dtype in FLOATS]
+        self.full = full_sizes(node.axes for node in trace.nodes)
+        large = full_sizes(trace.inputs[name].axes for name in floating)
+        dtypes = [forms[name].dtype for name in floating if trace.inputs[name].axes in large]
+        self.dtype = max(dtypes, key=FLOATS.index, default="float32")
+        self.output_dtype = forms[floating[0]].dtype if floating else self.dtype
+
+    def forward(
+        self,
+        forms: Mapping[str, Form],
+        addresses: Mapping[str, int],
+        saving: bool = True,
+        pack: bool = True,
+    ) -> Call:
+        """`forms` has the inputs, and those floats that come as 0-d arrays."""
+        program = self.passes.forward(frozenset(self.binding.live_updates), saving)
+        model = self._storage(next(iter(self.forms)), self.forms)
+        results = {}
+        for result in program.results:
+            if result.name in program.given:
+                continue
+            if result.name in self.passes.output_names.values():
+                dtype = self.output_dtype
+            elif result.node.boolean:
+                dtype = "bool"
+            else:
+                # Statistics are small, and one float32 cannot hold a large mean well enough.
+                narrow = result.axes in self.full and self.dtype != "float64"
+                dtype = "float32" if narrow else "float64"
+            results[result.name] = self._dense(model, result.name, dtype)
+        packable = frozenset(
+            name for name, form in results.items() if pack and form.dtype == "bool"
+        )
+        storage = self._all_storage(program, {**forms, **results}, addresses)
+        return Call(program, self.binding.lengths, storage, results, self.dtype, packable)
+
+    def backward(
+        self,
+        wrt: tuple[str, ...],
+        forms: Mapping[str, Form],
+        addresses: Mapping[str, int],
+        packed: Mapping[str, Storage],
+    ) -> Call:
+        """`forms` has the saved arrays, the cotangents and the totals that are added to."""
+        for name, form in forms.items():
+            if name not in packed:
+                self._check_array(name, form)
+        added = [source for source in wrt if self.passes.gradient_names[source] in forms]
+        # An output with no elements sends nothing back, however undefined its statistics are.
+        silent = [
+            output
+            for output, node in self.trace.cotangents.items()
+            if node.attr not in forms or not all(forms[node.attr].shape)
+        ]
+        program = self.passes.backward(wrt, frozenset(added), frozenset(silent))
+        written = {result.name for result in program.results} - program.given.keys()
+        results = {
+            name: self._dense(self._storage(source, self.forms), name, self.forms[source].dtype)
+            for source, name in self.passes.gradient_names.items()
+            if name in written
+        }
+        unpacked = {name: form for name, form in forms.items() if name not in packed}
+        storage = self._all_storage(program, unpacked | results, addresses) | dict(packed)
+        return Call(program, self.binding.lengths, storage, results, self.dtype)
+
+    def _check_array(self, name: str, form: Form) -> None:
+        saved = self.passes.saved.get(name)
+        sources = {target: source for source, target in self.passes.gradient_names.items()}
+        shown = f"add_to[{sources[name]!r}]" if name in sources else name
+        _check_dtype(shown, form, boolean=saved is not None and saved.boolean)
+        pattern: Pattern = self.patterns[name]
+        expected = self.binding.shape(pattern)
+        if form.shape != expected:
+            raise ShapeError(
+                f"{shown} has shape {form.shape}, but its axes '{pattern}' had shape {expected} in "
+                "the forward: pass an array of that shape"
+            )
+
+    def _storage(self, name: str, forms: Mapping[str, Form], address: int = 0) -> Storage:
+        return storage_of(forms[name], self.patterns[name], self.binding.lengths, address)
+
+    def _all_storage(
+        self, program: Program, forms: Mapping[str, Form], addresses: Mapping[str, int]
+    ) -> dict[str, Storage]:
+        used = {*program.given, *(result.name for result in program.results)}
+        return {n: self._storage(n, forms, addresses.get(n, 0)) for n in forms if n in used}
+
+    def _dense(self, model: Storage, name: str, dtype: str) -> Form:
+        return dense_like(model, self.patterns[name], self.binding.lengths, dtype)
+
+
+def _check_dtype(name: str, form: Form, boolean: bool) -> None:
+    allowed = ("bool",) if boolean else FLOATS
+    if form.dtype not in allowed:
+        raise ArrayError(f"{name} has dtype {form.dtype}: convert it to {' or '.join(allowed)}")
