@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from numpy.typing import NDArray
+
 from bngraph.schedule.device import Device
 
 
@@ -77,9 +79,16 @@ class Library(Protocol):
     def stream(self) -> int:
         """The caller's current stream."""
 
-    def counters(self, count: int) -> Any:
-        """At least `count` 32-bit words for barriers, which no launch on another stream shares.
+    def counters(self, count: int) -> int:
+        """The address of at least `count` 32-bit words for barriers, for the next launch.
 
-        They start as zeros. A kernel leaves the low 16 bits of each word zero again, whatever
-        its grid, so the words need no reset between launches or replays of a CUDA graph.
+        No launch on another stream, or in another CUDA graph, shares them. They start as zeros.
+        A kernel leaves the low 16 bits of each word zero again, whatever its grid, so the words
+        need no reset between launches.
         """
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        """A view of a host array; a copy of a device array, with its strides, after a wait."""
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        """A view on the host; on a device, a copy with the same strides and misalignment."""

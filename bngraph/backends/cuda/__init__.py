@@ -1,0 +1,1 @@
+"""Generated CUDA kernels: their source, their compiler and their launch through CuPy."""

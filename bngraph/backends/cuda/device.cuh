@@ -1,0 +1,170 @@
+// What kernels need from the hardware. It includes no header, which keeps NVRTC quick.
+// All PTX sits in the one conditional section, which the CPU emulator supplies for itself.
+#ifndef BN_DEVICE_CUH
+#define BN_DEVICE_CUH
+
+namespace bn {
+
+struct half { unsigned short bits; };
+struct bfloat { unsigned short bits; };
+
+template <class T, int N>
+struct alignas(sizeof(T) * N) Pack { T lane[N]; };
+
+__device__ __forceinline__ float widen(bfloat value) {
+  return __uint_as_float(unsigned(value.bits) << 16);
+}
+
+// Round to nearest even, for hardware with no instruction for it.
+__device__ __forceinline__ bfloat round_to_bfloat(float value) {
+  if (value != value) return {0x7fff};
+  const unsigned bits = __float_as_uint(value);
+  return {static_cast<unsigned short>((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+#ifndef BN_EMULATED
+
+__device__ __forceinline__ float widen(half value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+__device__ __forceinline__ half to_half(float value) {
+  half narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+  return narrow;
+}
+
+__device__ __forceinline__ bfloat to_bfloat(float value) {
+#if __CUDA_ARCH__ >= 800
+  bfloat narrow;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+  return narrow;
+#else
+  return round_to_bfloat(value);
+#endif
+}
+
+// A value moves as the machine word of its size, so that it takes one instruction.
+template <int BYTES> struct WordOfSize;
+template <> struct WordOfSize<1> { using type = unsigned char; };
+template <> struct WordOfSize<2> { using type = unsigned short; };
+template <> struct WordOfSize<4> { using type = unsigned; };
+template <> struct WordOfSize<8> { using type = uint2; };
+template <> struct WordOfSize<16> { using type = uint4; };
+template <class P> using Word = typename WordOfSize<sizeof(P)>::type;
+
+template <class To, class From>
+__device__ __forceinline__ To same_bits(const From& from) {
+  union { From from; To to; } both = {from};
+  return both.to;
+}
+
+template <class P>
+__device__ __forceinline__ Word<P>* global_word(const P* address) {
+  __builtin_assume(__isGlobal(address));
+  return reinterpret_cast<Word<P>*>(const_cast<P*>(address));
+}
+
+template <class P>
+__device__ __forceinline__ P load(const P* from) {
+  const Word<P> word = *global_word(from);
+  return same_bits<P>(word);
+}
+
+// Past L1, for what another block of this launch wrote.
+template <class P>
+__device__ __forceinline__ P load_shared_by_blocks(const P* from) {
+  return same_bits<P>(__ldcg(global_word(from)));
+}
+
+template <class P>
+__device__ __forceinline__ P load_last_use(const P* from) {
+  return same_bits<P>(__ldcs(global_word(from)));
+}
+
+template <class P>
+__device__ __forceinline__ void store(P* to, P value) {
+  *global_word(to) = same_bits<Word<P>>(value);
+}
+
+template <class P>
+__device__ __forceinline__ void store_shared_by_blocks(P* to, P value) {
+  __stcg(global_word(to), same_bits<Word<P>>(value));
+}
+
+template <class P>
+__device__ __forceinline__ void store_streaming(P* to, P value) {
+  __stcs(global_word(to), same_bits<Word<P>>(value));
+}
+
+// Starts a copy into shared memory. The slot is undefined until this thread's wait_parked().
+template <class P>
+__device__ __forceinline__ void park(P* slot, const P* from) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(P) == 16) {
+    const unsigned to = static_cast<unsigned>(__cvta_generic_to_shared(slot));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  } else
+#endif
+    *slot = load(from);
+}
+
+__device__ __forceinline__ void wait_parked() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ unsigned char* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<unsigned char*>(dynamic_shared);
+}
+
+template <class T>
+__device__ __forceinline__ T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+
+__device__ __forceinline__ unsigned add_to_counter(unsigned* counter, unsigned amount) {
+  unsigned before;
+  asm volatile("atom.add.acq_rel.gpu.u32 %0, [%1], %2;"
+               : "=r"(before) : "l"(counter), "r"(amount) : "memory");
+  return before;
+}
+
+__device__ __forceinline__ unsigned read_counter(const unsigned* counter) {
+  unsigned seen;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  return seen;
+}
+
+#endif  // BN_EMULATED
+
+// A barrier for a fixed group of at most 32768 resident blocks, which orders their global writes.
+//
+// The counter's low half counts arrivals and its high half finished rounds. The last block to
+// arrive moves `parties` arrivals into one round, so the low half is zero when the launch ends.
+// Nobody waits for that second step: a waiter counts the arrivals in both halves, and a quick
+// block may already arrive for the next round.
+__device__ __forceinline__ void meet(unsigned* counter, unsigned parties) {
+  constexpr unsigned ROUND = 1u << 16, LOW = ROUND - 1;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    const unsigned before = add_to_counter(counter, 1);
+    const unsigned goal = (before & LOW) < parties ? parties : 2 * parties;
+    if ((before & LOW) + 1 == goal) {
+      add_to_counter(counter, ROUND - parties);
+    } else {
+      unsigned since;
+      do since = read_counter(counter) - (before & ~LOW);
+      while (since / ROUND * parties + (since & LOW) < goal);
+    }
+  }
+  __syncthreads();
+}
+
+}  // namespace bn
+
+#endif  // BN_DEVICE_CUH

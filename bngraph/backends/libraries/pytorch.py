@@ -1,0 +1,121 @@
+"""PyTorch tensors: by address on a GPU, and as NumPy views on the CPU."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from bngraph.backends.interface import Form, Library
+from bngraph.backends.libraries.host import NUMPY, HostLibrary
+from bngraph.backends.libraries.on_card import CardLibrary
+from bngraph.backends.libraries.strided import numpy_dtype, out_of_memory, repeats_elements
+from bngraph.errors import ArrayError
+
+_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+_NO_MEMORY = (
+    "it has no memory of its own, like a fake, distributed, functorch-wrapped or freed tensor: "
+    "pass a plain tensor"
+)
+
+
+class _Tensors:
+    name: str
+    _device: torch.device
+
+    def form(self, array: torch.Tensor) -> Form:
+        if array.layout is not torch.strided or array.is_nested:
+            kind = "nested" if array.is_nested else str(array.layout).removeprefix("torch.")
+            raise ArrayError(f"it is a {kind} tensor: pass a dense one")
+        if array.is_neg():
+            raise ArrayError("its negation is pending: pass .resolve_neg()")
+        return Form(tuple(array.shape), array.stride(), _NAMES[array.dtype])
+
+    def address(self, array: torch.Tensor) -> int:
+        try:
+            address = array.data_ptr()
+        except RuntimeError:
+            raise ArrayError(_NO_MEMORY) from None
+        if not address and array.numel():
+            raise ArrayError(_NO_MEMORY)
+        if address % array.itemsize:
+            raise ArrayError("its address is not a multiple of its item size: pass a copy")
+        return address
+
+    def writable(self, array: torch.Tensor) -> bool:
+        return not repeats_elements(array.shape, array.stride())
+
+    def empty(self, form: Form) -> torch.Tensor:
+        try:
+            return torch.empty_strided(
+                form.shape, form.strides, dtype=_DTYPES[form.dtype], device=self._device
+            )
+        except RuntimeError as error:
+            # The CPU's allocator raises no type of its own.
+            if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+                raise out_of_memory(self.name, form) from error
+            raise
+
+
+class TorchCpuLibrary(_Tensors, HostLibrary):
+    name = "PyTorch on cpu"
+    _device = torch.device("cpu")
+
+    def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
+        self.address(array)
+        if array.dtype is torch.bfloat16:
+            return array.detach().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+        return array.detach().numpy()
+
+    def from_numpy(self, array: NDArray[Any]) -> torch.Tensor:
+        """Copies only what a tensor cannot be: read-only, or with a negative stride."""
+        if not array.flags.writeable or min(array.strides, default=0) < 0:
+            array = array.copy(order="K")
+        if NUMPY.form(array).dtype == "bfloat16":
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+
+class TorchCudaLibrary(_Tensors, CardLibrary):
+    """Allocates through PyTorch, whose allocator knows its streams and its graphs' pools."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__("PyTorch", index)
+        self._device = torch.device("cuda", index)
+
+    def stream(self) -> int:
+        # Inductor's and Triton's way: `torch.cuda.current_stream` builds an object on each call.
+        return torch._C._cuda_getCurrentRawStream(self.index)
+
+    def view(self, buffer: torch.Tensor, offset: int, form: Form) -> torch.Tensor:
+        dtype = _DTYPES[form.dtype]
+        return buffer.view(dtype).as_strided(form.shape, form.strides, offset // dtype.itemsize)
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        """A tensor cannot have a negative stride, so only a stride's size is kept."""
+        form = NUMPY.form(array)
+        return self._upload(array, form._replace(strides=tuple(map(abs, form.strides))))
+
+
+TORCH_CPU = TorchCpuLibrary()
+
+
+@cache
+def torch_cuda_library(index: int) -> TorchCudaLibrary:
+    if torch.version.hip:
+        raise ArrayError("it is on an AMD GPU, and bngraph's kernels are CUDA: move it to the CPU")
+    return TorchCudaLibrary(index)
+
+
+def library_of_tensor(tensor: torch.Tensor) -> Library:
+    if tensor.is_cuda:
+        return torch_cuda_library(tensor.get_device())
+    if tensor.is_cpu:
+        return TORCH_CPU
+    raise ArrayError(f"it is on the device {tensor.device}: move it to the CPU or a CUDA device")
