@@ -21,7 +21,8 @@ def darknet_batch_norm(
         count = x.size("n ...")
         bg.require(count != 1, "batch statistics need more than one value per channel")
         mean = x.mean("n ...")
-        var = ((x - mean) ** 2).sum("n ...") / (count - 1)
+        squares = ((x - mean) ** 2).sum("n ...")
+        var = squares / (count - 1)
         # The root of var, written as a norm: sqrt has no finite slope on a constant channel.
         spread = bg.norm(x - mean, "n ...")
         std = spread / bg.sqrt(count - 1)

@@ -28,6 +28,12 @@ def conjuncts(condition: Node) -> tuple[Node, ...]:
     return () if condition is ONE else (condition,)
 
 
+def selecting_gates(forward: Iterable[Node]) -> set[Node]:
+    """The conditions that come from a rule's own `where`, and not from a kink."""
+    tests = [node.args[0] for node in forward if node.op == "where"]
+    return {gate for test in tests for gate in (*conjuncts(test), *conjuncts(negation(test)))}
+
+
 def select(gates: Iterable[Node], value: Node) -> Node:
     """`value` where every gate holds, and zero elsewhere."""
     return ZERO if value is ZERO else apply("where", conjunction(gates), value, ZERO)
@@ -56,7 +62,7 @@ class Gated:
         gates = tuple(dict.fromkeys(self.gates + other.gates))
         if any(gate is ZERO or (gate.op == "not" and gate.args[0] in gates) for gate in gates):
             return NOTHING
-        return Gated(_times(self.value, other.value), gates)
+        return Gated(times(self.value, other.value), gates)
 
     def __add__(self, other: Gated) -> Gated:
         if not (self and other):
@@ -80,12 +86,12 @@ class Gated:
 NOTHING = Gated(ZERO)
 
 
-def _times(value: Node, factor: Node) -> Node:
+def times(value: Node, factor: Node) -> Node:
+    """A product as a person would write it: the sign outside, and `a / b` for `a * (1 / b)`."""
     if factor.op == "neg" or (factor.op == "const" and factor.attr < 0):
-        product = _times(value, -factor)
-        return -product
+        return -times(value, -factor)
     if value.op == "neg":
-        return -_times(value.args[0], factor)
+        return -times(value.args[0], factor)
     if factor.op == "div" and factor.args[0] is ONE:
         return value / factor.args[1]
     return value * factor

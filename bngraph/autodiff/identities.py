@@ -1,0 +1,61 @@
+"""Finds the sums of forward values that are already known, such as sum(x - mean) = 0."""
+
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from bngraph.graph.evaluation import Array, evaluate
+from bngraph.graph.node import ONE, ZERO, Node, size, walk
+from bngraph.prover import Prover
+
+_TERMS_PER_QUESTION = 5_000
+
+
+class Oracle:
+    """A numeric sample picks the candidates cheaply; only the prover accepts one."""
+
+    def __init__(self, forward: Sequence[Node]) -> None:
+        self._sums = [node for node in forward if node.op == "sum"]
+        self._prover = Prover(budget=_TERMS_PER_QUESTION)
+        axes = sorted({axis for node in forward for axis in node.axes})
+        self._sizes = dict.fromkeys(axes, 3 if len(axes) < 7 else 2)
+        self._values: dict[Node, Array] = {}
+        self._answers: dict[Node, Node | None] = {}
+
+    def value_of(self, total: Node) -> Node | None:
+        """A constant, a size or one of the forward's sums that `total` is proved to equal."""
+        if total not in self._answers:
+            alike = (each for each in self._sums if each.axes == total.axes)
+            candidates = [total] if total in self._sums else [ZERO, ONE, size(total.attr), *alike]
+            self._answers[total] = next(
+                (
+                    candidate
+                    for candidate in candidates
+                    if self._agree(total, candidate) and self._prover.equal(total, candidate)
+                ),
+                None,
+            )
+        return self._answers[total]
+
+    def _agree(self, left: Node, right: Node) -> bool:
+        with np.errstate(all="ignore"):
+            first, second = self._sample(left), self._sample(right)
+            # A sample outside a logarithm's or a root's domain says nothing either way.
+            return not (np.abs(first - second) > 1e-8 * (1 + np.abs(first))).any()
+
+    def _sample(self, root: Node) -> Array:
+        new = [node for node in walk([root], stop=self._values) if node not in self._values]
+        for node in new:
+            if node.op == "input":
+                self._values[node] = self._draw(node)
+            elif node.op == "size":
+                self._values[node] = np.prod([self._sizes.get(axis, 3) for axis in node.attr])
+        self._values.update(zip(new, evaluate(new, self._values, self._sizes), strict=True))
+        return self._values[root]
+
+    def _draw(self, node: Node) -> Array:
+        shape = [length if axis in node.axes else 1 for axis, length in self._sizes.items()]
+        source = random.Random(node.attr)
+        values = np.array([source.uniform(0.5, 1.5) for _ in np.ndindex(*shape)]).reshape(shape)
+        return values > 0.75 if node.boolean else values
