@@ -27,9 +27,11 @@ extern "C" __global__ void __launch_bounds__({bounds}) {name}(const {name}_parts
     )
 
 
-def launch(library, source, x, y, *, blocks=1, threads=64, shared=0, n=0, cooperative=False):
+def launch(
+    library, source, x, y, *, blocks=1, threads=64, shared=0, n=0, cooperative=False, counters=None
+):
     (loaded,) = library.gpu.load([source])
-    words = (library.address(x), library.address(y), library.counters(64), n)
+    words = (library.address(x), library.address(y), counters or library.counters(64), n)
     loaded.launch(blocks, threads, shared, struct.pack("4q", *words), library.stream(), cooperative)
 
 

@@ -165,9 +165,10 @@ def _describe(runtime: Any, index: int) -> Device:
 
     # The memory clock is in kHz, with two transfers a cycle. Some integrated GPUs report none.
     bandwidth = 2e3 * attribute("MemoryClockRate") * attribute("GlobalMemoryBusWidth") / 8
+    properties = runtime.getDeviceProperties(index)
     return Device(
-        name=runtime.getDeviceProperties(index)["name"].decode(errors="replace"),
-        arch=10 * attribute("ComputeCapabilityMajor") + attribute("ComputeCapabilityMinor"),
+        name=properties["name"].decode(errors="replace"),
+        arch=10 * properties["major"] + properties["minor"],
         sm_count=attribute("MultiProcessorCount"),
         shared_per_sm=attribute("MaxSharedMemoryPerMultiprocessor"),
         shared_per_block=attribute("MaxSharedMemoryPerBlockOptin"),

@@ -21,6 +21,7 @@ from bngraph.schedule.device import KB, Device
 TINY = Device("tiny", 90, 4, 24 * KB, 23 * KB, 256 * KB, 1e11)
 
 _BLOCKS_PER_SM = 32
+_THREADS_AT_MOST_REGISTERS = 256  # an SM has 65,536 registers, and a thread at most 255
 _MOST_BLOCKS = 2**31 - 1
 
 
@@ -148,10 +149,11 @@ class EmulatedKernel:
             return 0
         reserved = min(KB, device.shared_per_sm - device.shared_per_block)
         taken = -(-(shared_bytes + reserved) // 128) * 128
+        promised = self._entry.most_threads * max(self._entry.blocks_per_sm, 1)
+        room = min(max(promised, _THREADS_AT_MOST_REGISTERS), device.threads_per_sm)
         return device.sm_count * min(
-            device.threads_per_sm // (-(-threads // 32) * 32),
+            room // (-(-threads // 32) * 32),
             device.shared_per_sm // max(taken, 1),
-            self._entry.blocks_per_sm or _BLOCKS_PER_SM,
             _BLOCKS_PER_SM,
         )
 

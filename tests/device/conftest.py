@@ -1,0 +1,20 @@
+import pytest
+
+from bngraph.backends.emulator import Emulator, prewarm
+from bngraph.backends.libraries import named_library
+from tests.device import kernels
+from tests.device.mock_cuda import install
+
+
+@pytest.fixture(params=[0, 1, 2, pytest.param("cuda", marks=pytest.mark.gpu)])
+def on_gpu(request):
+    """The emulator in each order of threads, and a card."""
+    if request.param == "cuda":
+        return named_library("cuda")
+    prewarm(kernels.ALL)
+    return Emulator(seed=request.param)
+
+
+@pytest.fixture
+def mock_cuda(monkeypatch):
+    yield from install(monkeypatch)
