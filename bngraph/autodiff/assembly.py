@@ -78,6 +78,11 @@ class Assembly:
         listed = sorted(listed, key=self._term_order)
         spans = [self.atoms.axes[symbol] for powers, _ in listed for symbol in powers]
         small = self._coefficient_axes(spans) if _union(spans) in self.full else None
+        if small is not None and (outer := self._outer_factor(listed, small)):
+            factor = self._product(outer, ONE)
+            self.coefficients.append(factor)
+            inner = total_of(self._parts([(without(p, outer), v) for p, v in listed], True))
+            return [times(factor, inner) if max(outer.values()) > 0 else times(inner, factor)]
         gates = Counter(s for p, _ in listed for s in p if self._selects_outside(s, small))
         if not gates:
             return (
@@ -102,6 +107,19 @@ class Assembly:
             part = part if _unsigned(inside) is inside else -part
         remaining = self._parts(rest, several) if rest else []
         return [part, *remaining] if gate in listed[0][0] else [*remaining, part]
+
+    def _outer_factor(self, listed: list[Term], small: Axes) -> Powers:
+        """A coefficient that divides all the others: `k * (a - b)` cancels exactly if a = b."""
+        gated = [any(isinstance(s, Gate) for s in powers) for powers, _ in listed]
+        # Outside every select, a NaN in the factor would reach what the selects leave out.
+        if len(listed) < 2 or all(gated):
+            return {}
+        coefficients = [
+            {s: e for s, e in powers.items() if self.atoms.axes[s] <= small} for powers, _ in listed
+        ]
+        shared = common_powers(coefficients)
+        alone = [t for t, own in zip(listed, coefficients, strict=True) if own == shared]
+        return shared if len(alone) == 1 and _unsigned(alone[0][1]) is ONE else {}
 
     def _selects_outside(self, symbol: sympy.Symbol, small: Axes | None) -> bool:
         """A small kink may go into a coefficient. A rule's own `where` may be hiding a NaN."""

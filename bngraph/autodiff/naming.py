@@ -10,6 +10,7 @@ from bngraph.graph.trace import unused_name
 
 # In printed nodes: `x - mean` is better repeated than named, and no line should be very long.
 _LARGEST_REPEATED, _LARGEST_LINE = 5, 40
+_LARGEST_UNNAMED_COEFFICIENT = 3
 _LONGEST_NAME = 28
 
 
@@ -45,7 +46,7 @@ class Namer:
             elif node in result_names:
                 if shared and node.args:
                     self.labels.setdefault(node, result_names[node])
-            elif node in numbered:
+            elif node in numbered and (shared or printed[node] > _LARGEST_UNNAMED_COEFFICIENT):
                 self.number(node, "k")
             elif printed[node] > (_LARGEST_REPEATED if shared else _LARGEST_LINE):
                 self.number(node, "gate" if node.boolean else "t")
