@@ -61,12 +61,13 @@ def backward_of(trace: Trace) -> Derivative:
 @_per_trace
 def jvp_of(trace: Trace) -> Derivative:
     """The tangent of each output, from `tangents`, which has one per differentiable input."""
-    tangents = _tangents(trace, "{}_dot")
-    moving = {trace.inputs[name]: tangent for name, tangent in tangents.items()}
-    found = pushforward(list(trace.outputs.values()), moving)
-    plain = {name: found.get(node, ZERO) for name, node in trace.outputs.items()}
-    names = _fresh_names(trace, {name: f"{name}_dot" for name in plain}, tangents.values())
-    return _finish(trace, plain, names, tangents, _stages(trace, found, "{}_dot"))
+    return _pushed_forward(trace, trace.outputs, "{}_dot")
+
+
+@_per_trace
+def second_jvp_of(trace: Trace) -> Derivative:
+    """The second derivative of each output along a straight line in the direction `tangents`."""
+    return _pushed_forward(trace, jvp_of(trace).plain, "{}_ddot")
 
 
 @_per_trace
@@ -86,6 +87,15 @@ def second_order_of(trace: Trace) -> Derivative:
     wanted = {name: f"d2{name}" if name in tangents else f"d{name}" for name in plain}
     names = _fresh_names(trace, wanted, tangents.values())
     return _finish(trace, plain, names, tangents, _stages(trace, found, "d2{}"))
+
+
+def _pushed_forward(trace: Trace, values: Mapping[str, Node], form: str) -> Derivative:
+    tangents = _tangents(trace, "{}_dot")
+    moving = {trace.inputs[name]: tangent for name, tangent in tangents.items()}
+    found = pushforward(list(values.values()), moving)
+    plain = {name: found.get(node, ZERO) for name, node in values.items()}
+    names = _fresh_names(trace, {name: form.format(name) for name in plain}, tangents.values())
+    return _finish(trace, plain, names, tangents, _stages(trace, found, "{}_dot"))
 
 
 def _reverse_sweep(trace: Trace) -> dict[Node, Node]:

@@ -171,8 +171,10 @@ class LatexPrinter(TextPrinter):
 
     def name(self, name: str) -> str:
         stem, _, accent = name.rpartition("_")
-        if stem and accent in ("hat", "dot", "bar"):
+        if stem and accent in ("hat", "dot", "ddot", "bar"):
             return rf"\{accent}{{{self.name(stem)}}}"
+        if numbered := re.fullmatch(r"([a-zA-Z]+)([0-9]+)", name):
+            return f"{{{self.name(numbered[1])}}}_{{{numbered[2]}}}"
         if name == "eps":
             return r"\varepsilon"
         if _GREEK.fullmatch(name):

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from bngraph.cli.derive_command import derive
 from bngraph.cli.rules_command import rules
 from bngraph.errors import Error
 
@@ -23,6 +24,7 @@ def _keep_subcommands() -> None:
 
 
 app.command()(rules)
+app.command()(derive)
 
 
 def main(arguments: list[str] | None = None) -> None:

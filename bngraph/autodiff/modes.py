@@ -1,0 +1,41 @@
+"""Groups the settings of a rule's switches by the graph that they give."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import TypeAlias
+
+from bngraph.graph.definition import Rule
+from bngraph.graph.signature import SwitchValue
+from bngraph.graph.trace import Trace
+
+Setting: TypeAlias = Mapping[str, SwitchValue]
+
+
+def distinct_modes(
+    rule: Rule, settings: Sequence[Setting]
+) -> list[tuple[Trace, tuple[Setting, ...]]]:
+    groups: dict[object, list[Trace]] = {}
+    for trace in map(rule.trace, settings):
+        graph = (*trace.outputs.values(), frozenset(trace.updates.items()), trace.requirements)
+        groups.setdefault(graph, []).append(trace)
+    return [(alike[0], tuple(trace.switches for trace in alike)) for alike in groups.values()]
+
+
+def conditions(
+    group: Sequence[Setting], every: Sequence[Setting], kept: Container[str] = ()
+) -> list[str]:
+    """Alternatives that together pick `group` out of `every`, without switches that do not matter."""
+    cases: list[Setting] = []
+    for setting in group:
+        if any(_agrees(setting, case) for case in cases):
+            continue
+        for name in reversed(list(setting)):
+            wider = {other: value for other, value in setting.items() if other != name}
+            if name not in kept and all(s in group for s in every if _agrees(s, wider)):
+                setting = wider
+        cases.append(setting)
+    texts = [", ".join(f"{name}={value!r}" for name, value in case.items()) for case in cases]
+    return texts if len(texts) == 1 else [f"({text})" for text in texts]
+
+
+def _agrees(setting: Setting, case: Setting) -> bool:
+    return case.items() <= setting.items()
