@@ -9,14 +9,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sample(n): without --full, run a seeded sample of n cases")
-    config.addinivalue_line("markers", "gpu: needs a card, and is skipped without one")
-
-
-def pytest_runtest_setup(item):
-    from bngraph.backends.libraries import gpu_available
-
-    if item.get_closest_marker("gpu") and not gpu_available():
-        pytest.skip("needs a GPU")
     config.addinivalue_line("markers", "gpu: runs only where there is a card")
 
 

@@ -6,15 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from bngraph.schedule.arrays import Form
 from bngraph.schedule.device import Device
 
-
-class Form(NamedTuple):
-    """All of an array but its address. Strides count elements, and may be zero or negative."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: str
+__all__ = ["Form", "Gpu", "Kernel", "Library", "Source"]
 
 
 class Source(NamedTuple):

@@ -16,9 +16,14 @@ passes_of = lru_cache(maxsize=256)(Passes)
 
 
 class Setting:
-    """`forms` has each input that is not `None`. All checks of shape and dtype are made here."""
+    """`forms` has each input that is not `None`. All checks of shape and dtype are made here.
 
-    def __init__(self, trace: Trace, options: Options, forms: Mapping[str, Form]) -> None:
+    A caller whose sizes are symbolic, or only a shard's, turns off `checked`: the rule's `require`.
+    """
+
+    def __init__(
+        self, trace: Trace, options: Options, forms: Mapping[str, Form], checked: bool = True
+    ) -> None:
         self.trace, self.forms = trace, forms
         declared = trace.signature.inputs
         for name, each in declared.items():
@@ -28,7 +33,8 @@ class Setting:
                 raise ArrayError(f"{name} is missing or None, but {trace.name} needs an array")
         shapes = {name: form.shape for name, form in forms.items()}
         self.binding = binding = bind(trace, options.layout, shapes, options.sizes)
-        binding.check_requirements()
+        if checked:
+            binding.check_requirements()
         self.passes = passes = passes_of(trace, frozenset(declared.keys() - forms.keys()))
 
         self.patterns = {name: binding.pattern(node) for name, node in passes.given.items()}

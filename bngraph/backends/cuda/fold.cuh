@@ -1,0 +1,180 @@
+// Merges totals: threads into a block, blocks into a slab, and cells into their neighbourhood.
+// The order depends on the tiling alone, so results repeat bit for bit.
+#ifndef BN_FOLD_CUH
+#define BN_FOLD_CUH
+
+namespace bn {
+
+constexpr unsigned WARP = 32;
+constexpr unsigned COUNTER_STRIDE = 32;  // words, so that each barrier has a cache line to itself
+
+template <class Real, int N>
+struct Totals {
+  static constexpr int FIELDS = N, PADDED = N <= 2 ? (N ? N : 1) : (N + 3) / 4 * 4;
+  static constexpr int PER_PIECE = PADDED * sizeof(Real) < 16 ? PADDED : 16 / sizeof(Real);
+  static constexpr int PIECES = PADDED / PER_PIECE;
+
+  Pack<Real, PER_PIECE> pieces[PIECES];
+
+  BN_INLINE Real& operator[](int i) { return pieces[i / PER_PIECE].lane[i % PER_PIECE]; }
+  BN_INLINE Real operator[](int i) const { return pieces[i / PER_PIECE].lane[i % PER_PIECE]; }
+
+  BN_INLINE void send(Totals* to) const {
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) store_shared_by_blocks(to->pieces + i, pieces[i]);
+  }
+
+  static BN_INLINE Totals received(const Totals* from) {
+    Totals totals;
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) totals.pieces[i] = load_shared_by_blocks(from->pieces + i);
+    return totals;
+  }
+};
+
+// Merges the threads of a warp whose lanes differ only in the bits from `low` up to `high`.
+template <class Sweep, class Totals, int N>
+BN_INLINE void merge_in_warp(Totals (&totals)[N], unsigned low, unsigned high) {
+#pragma unroll 1
+  for (unsigned mask = low; mask < high; mask *= 2) {
+#pragma unroll
+    for (int lane = 0; lane < N; ++lane) {
+      Totals other = totals[lane];
+#pragma unroll
+      for (int i = 0; i < Totals::FIELDS; ++i) other[i] = shuffle_xor(other[i], mask);
+      totals[lane] = Sweep::merged(totals[lane], other);
+    }
+  }
+}
+
+// A team of threads merges `count` entries for each cell, and its leader delivers the result.
+template <class Sweep, int IN_FLIGHT, class Tile, class Entry, class Deliver>
+BN_INLINE void gather(const Tile& tile, unsigned count, Entry entry, Deliver deliver) {
+  using Totals = typename Sweep::Totals;
+  unsigned team = tile.tiling.team;
+  while (team >= 2 * count) team /= 2;
+  const unsigned cell = threadIdx.x / team, member = threadIdx.x & (team - 1);
+  const bool present = tile.has_cell(cell);
+  Totals total[1] = {Sweep::empty()};
+#pragma unroll 1
+  for (unsigned first = member; present && first < count; first += IN_FLIGHT * team) {
+    Totals entries[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i)
+      if (first + i * team < count) entries[i] = entry(cell, first + i * team);
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i)
+      if (first + i * team < count) total[0] = Sweep::merged(total[0], entries[i]);
+  }
+  merge_in_warp<Sweep>(total, 1, team);
+  if (present && member == 0) deliver(cell, total[0]);
+}
+
+// Leaves each cell's totals in shared memory; or, if blocks share the slab, among the partials.
+template <class Sweep, class Form, class Totals>
+BN_INLINE void fold_block(const Tile<Form>& tile, Totals (&own)[Form::LANES], Totals* partials) {
+  const Tiling& tiling = tile.tiling;
+  const unsigned slots = tiling.slots, rows = tiling.rows, parts = tiling.parts;
+  const unsigned width = tile.width(), lane_stride = unsigned(tiling.folded_rows) * slots + 1;
+  const auto deliver = [&](unsigned cell, const Totals& total) {
+    if (parts == 1) tile.template totals<Sweep>(cell) = total;
+    else total.send(partials + u64(tile.first_cell(tile.slab) + cell) * parts + tile.part);
+  };
+
+  unsigned entry = threadIdx.x;
+  bool holds_entry = threadIdx.x < slots * rows;
+  if constexpr (!Form::COLUMNS) {
+    merge_in_warp<Sweep>(own, 1, min(rows, WARP));
+    const unsigned row = threadIdx.x & (rows - 1);
+    if (rows <= WARP) {
+      if (row == 0 && tile.has_cell(tile.slot)) deliver(tile.slot, own[0]);
+      return;
+    }
+    entry = row / WARP * slots + tile.slot;
+    holds_entry = holds_entry && row % WARP == 0;
+  } else if (slots <= WARP && (slots & (slots - 1)) == 0) {
+    merge_in_warp<Sweep>(own, slots, WARP);
+    entry = threadIdx.x / WARP * slots + tile.slot;
+    holds_entry = threadIdx.x % WARP < slots;
+  }
+
+  Totals* scratch = tile.template shared<Totals>(0);
+  if (holds_entry) {
+#pragma unroll
+    for (int lane = 0; lane < Form::LANES; ++lane) scratch[lane * lane_stride + entry] = own[lane];
+  }
+  __syncthreads();
+  const auto from_scratch = [&](unsigned cell, unsigned i) {
+    const unsigned row = Form::COLUMNS ? tiling.by_width.into(i) : i;
+    const unsigned column = cell * width + i - row * width;
+    return scratch[column % Form::LANES * lane_stride + row * slots + column / Form::LANES];
+  };
+  gather<Sweep, 1>(tile, unsigned(tiling.folded_rows) * width, from_scratch, deliver);
+}
+
+// Leaves each cell's totals in shared memory, from the partials of the blocks that shared it.
+template <class Sweep, class Form, class Totals>
+BN_INLINE void fold_partials(const Tile<Form>& tile, const Totals* partials) {
+  constexpr int IN_FLIGHT = sizeof(Totals) > 32 ? 1 : sizeof(Totals) > 16 ? 2 : 4;
+  const unsigned sharers = tile.tiling.sharers;
+  const Totals* of_slab = partials + u64(tile.first_cell(tile.slab)) * sharers;
+  gather<Sweep, IN_FLIGHT * (Form::COLUMNS ? 2 : 1)>(
+      tile, sharers,
+      [&](unsigned cell, unsigned i) { return Totals::received(of_slab + cell * sharers + i); },
+      [&](unsigned cell, const Totals& total) { tile.template totals<Sweep>(cell) = total; });
+}
+
+// Only a cooperative launch has several parts here, so all the blocks that meet are resident.
+template <class Sweep, class Tile, class Totals>
+BN_INLINE void exchange(const Tile& tile, const Totals* partials, unsigned* counters) {
+  const unsigned parts = tile.tiling.parts;
+  if (parts > 1) {
+    meet(counters + blockIdx.x / parts * COUNTER_STRIDE, parts);
+    fold_partials<Sweep>(tile, partials);
+  }
+}
+
+// The place of a cell's term in a small reduction over neighbouring cells.
+template <class Tile>
+BN_INLINE double& term(const Tile& tile, unsigned which, unsigned cell) {
+  const Tiling& tiling = tile.tiling;
+  return tile.template shared<double>(tiling.terms)[which * unsigned(tiling.slab_cells) + cell];
+}
+
+template <bool MAXIMUM, class Tile>
+BN_INLINE double over_neighbours(const Tile& tile, unsigned which) {
+  const unsigned nested = tile.tiling.nested;
+  const double* terms = &term(tile, which, threadIdx.x / nested * nested);
+  double total = terms[0];
+#pragma unroll 4
+  for (unsigned i = 1; i < nested; ++i)
+    total = MAXIMUM ? maximum(total, terms[i]) : total + terms[i];
+  return total;
+}
+
+// Adds up the block's rows of one sum down the columns, and stores that share of it.
+template <class Form, class Real, class Sums>
+BN_INLINE void store_share(const Tile<Form>& tile, const Sums* sums, int which, Real* shares) {
+  const unsigned slots = tile.tiling.slots, span = unsigned(tile.tiling.rows) * Form::VECTOR;
+  const unsigned columns = unsigned(tile.tiling.walk) * Form::VECTOR;
+  Real* scratch = tile.template shared<Real>(0);
+#pragma unroll
+  for (int step = 0; step < Form::COLUMN_STEPS; ++step) {
+    __syncthreads();
+#pragma unroll
+    for (int lane = 0; lane < Form::VECTOR; ++lane)
+      scratch[threadIdx.x * Form::VECTOR + lane] = sums[step].of[which][lane];
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned at = threadIdx.x; at < span && step * span + at < columns; at += blockDim.x) {
+      Real total = 0;
+#pragma unroll 4
+      for (unsigned slot = 0; slot < slots; ++slot) total += scratch[slot * span + at];
+      store(shares + u64(blockIdx.x) * columns + step * span + at, total);
+    }
+  }
+}
+
+}  // namespace bn
+
+#endif  // BN_FOLD_CUH

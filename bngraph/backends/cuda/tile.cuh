@@ -1,0 +1,114 @@
+// Which cells and vectors a block and each of its threads take. All sizes come at run time.
+#ifndef BN_TILE_CUH
+#define BN_TILE_CUH
+
+namespace bn {
+
+// Division by a multiply and a shift, for dividends whose top bit is clear.
+struct Divisor {
+  u64 magic, shift;
+
+  BN_INLINE unsigned into(unsigned n) const {
+    return (__umulhi(n, unsigned(magic)) + n) >> unsigned(shift);
+  }
+  BN_INLINE u64 into(u64 n) const { return (__umul64hi(n, magic) + n) >> unsigned(shift); }
+};
+
+struct Tiling {
+  u64 cells, width, walk, nested;
+  u64 slabs, slab_cells, slots, rows;
+  // `parts` blocks of this launch share a slab. A merge gathers the totals of `sharers` blocks.
+  u64 parts, sharers, steps, keep;
+  u64 folded_rows, team, parked_threads, parked_step_bytes;
+  // Byte offsets into shared memory, whose start is scratch space.
+  u64 totals, totals_stride, coefficients, terms, parked;
+  Divisor by_width;
+};
+
+// Counts elements along the threads' two directions. A vector's lanes lie along one of them.
+template <class Form>
+struct Place {
+  typename Form::Index fixed, walked;
+
+  BN_INLINE Place operator+(int lane) const {
+    return Form::COLUMNS ? Place{fixed + lane, walked} : Place{fixed, walked + lane};
+  }
+};
+
+// A block takes the same part of one slab after another. The first `slab_cells` threads each own
+// a cell as well, and do all the arithmetic that is the same for its elements.
+template <class Form>
+struct Tile {
+  using Index = typename Form::Index;
+  static constexpr unsigned ACROSS = Form::COLUMNS ? Form::VECTOR : 1;
+  static constexpr unsigned ALONG = Form::VECTOR / ACROSS;
+
+  const Tiling& tiling;
+  unsigned slot, part, slab_stride;
+  Index slab, first_walked;
+  int own_steps;
+
+  BN_INLINE explicit Tile(const Tiling& tiling) : tiling(tiling) {
+    const unsigned slots = tiling.slots, rows = tiling.rows, parts = tiling.parts;
+    const unsigned row = Form::COLUMNS ? threadIdx.x / slots : threadIdx.x % rows;
+    slot = Form::COLUMNS ? threadIdx.x % slots : threadIdx.x / rows;
+    part = blockIdx.x % parts;
+    slab = blockIdx.x / parts;
+    slab_stride = gridDim.x / parts;
+    const Index span = Index(tiling.steps) * rows, start = part * span, walk = tiling.walk;
+    const unsigned vectors = min(span, walk - start);
+    own_steps = threadIdx.x < slots * rows ? (vectors + rows - 1 - row) / rows : 0;
+    first_walked = (start + row) * ALONG;
+  }
+
+  BN_INLINE bool remains() const { return slab < Index(tiling.slabs); }
+  BN_INLINE void advance() { slab += slab_stride; }
+
+  BN_INLINE Index width() const { return Form::COLUMNS ? Index(tiling.width) : 1; }
+  BN_INLINE Index first_cell(Index of_slab) const { return of_slab * Index(tiling.slab_cells); }
+
+  BN_INLINE Place<Form> place(Index of_slab, int step) const {
+    const Index stride = Index(tiling.rows) * ALONG;
+    return {first_cell(of_slab) * width() + slot * ACROSS, first_walked + step * stride};
+  }
+
+  BN_INLINE int steps(Index of_slab) const {
+    const bool inside =
+        of_slab < Index(tiling.slabs) && place(of_slab, 0).fixed < Index(tiling.cells) * width();
+    return inside ? own_steps : 0;
+  }
+
+  BN_INLINE bool has_cell(unsigned in_slab) const {
+    return in_slab < unsigned(tiling.slab_cells) && first_cell(slab) + in_slab < Index(tiling.cells);
+  }
+  BN_INLINE bool owns_cell() const { return has_cell(threadIdx.x); }
+  BN_INLINE bool writes_cell() const { return owns_cell() && part == 0; }
+  BN_INLINE Index cell() const { return first_cell(slab) + threadIdx.x; }
+  BN_INLINE Place<Form> cell_place() const { return {cell() * width(), 0}; }
+
+  template <class T>
+  BN_INLINE T* shared(u64 offset) const {
+    return reinterpret_cast<T*>(shared_memory() + unsigned(offset));
+  }
+
+  // A gap after every eighth cell keeps threads that are a vector apart on different banks.
+  template <class Sweep>
+  BN_INLINE auto& coefficients(unsigned in_slab) const {
+    return shared<typename Sweep::Coefficients>(tiling.coefficients)[in_slab + in_slab / 8];
+  }
+
+  template <class Sweep>
+  BN_INLINE auto& totals(unsigned in_slab) const {
+    const u64 offset = tiling.totals + Sweep::LEVEL * tiling.totals_stride;
+    return shared<typename Sweep::Totals>(offset)[in_slab];
+  }
+
+  BN_INLINE Slot parked(int step) const {
+    unsigned char* start = shared<unsigned char>(tiling.parked);
+    return {start + step * unsigned(tiling.parked_step_bytes), unsigned(tiling.parked_threads)};
+  }
+};
+
+}  // namespace bn
+
+#endif  // BN_TILE_CUH

@@ -1,0 +1,187 @@
+"""The ways to cut a group's cells and elements into tiles, one for each block at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bngraph.schedule.arrays import VECTOR_BYTES
+from bngraph.schedule.demands import Demands
+from bngraph.schedule.device import Device
+from bngraph.schedule.geometry import Geometry
+
+WARP = 32
+_REGISTERS_PER_SM = 65536
+_RESERVED_SHARED = 1024  # what the driver keeps of each block's shared memory
+# A float32 total takes at most about this many additions, which bounds its rounding error.
+_LONGEST_WALK = 2048
+_MOST_BLOCKS = 1 << 20
+
+
+class SharedLayout(NamedTuple):
+    """Byte offsets into a block's shared memory. Parked vectors come last."""
+
+    totals: int
+    totals_stride: int
+    coefficients: int
+    terms: int
+    parked: int
+
+
+class BlockShape(NamedTuple):
+    """A *slab* is `slab_cells` cells. Its threads are `slots` across and `rows` along the walk."""
+
+    slab_cells: int
+    slots: int
+    rows: int
+
+    @property
+    def threads(self) -> int:
+        return ceil_to(max(self.slots * self.rows, self.slab_cells), WARP)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`parts` blocks share a slab. Each thread takes `steps` vectors and parks the first `keep`.
+
+    With `barrier`, the parts meet inside one cooperative launch. Otherwise, if there are several,
+    each sweep and each merge of their totals is a launch of its own.
+    """
+
+    shape: BlockShape
+    slabs: int
+    parts: int
+    steps: int
+    keep: int
+    blocks: int
+    barrier: bool
+    layout: SharedLayout
+    shared_bytes: int
+
+    @property
+    def tiles(self) -> int:
+        return self.slabs * self.parts
+
+
+def ceil_to(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def folded_rows(shape: BlockShape, columns: bool) -> int:
+    """The totals left for each slot, once shuffles have merged those within a warp."""
+    if not columns:
+        return -(-shape.rows // WARP)
+    return shape.threads // WARP if WARP % shape.slots == 0 else shape.rows
+
+
+def parked_threads(shape: BlockShape) -> int:
+    """The slots in each step of parked vectors, rounded up so that every piece stays aligned."""
+    return ceil_to(shape.slots * shape.rows, VECTOR_BYTES)
+
+
+def shared_layout(shape: BlockShape, geometry: Geometry, demands: Demands) -> SharedLayout:
+    totals = max(demands.totals_bytes, default=0)
+    entries = (folded_rows(shape, geometry.columns) * shape.slots + 1) * geometry.lanes
+    scratch = entries * totals
+    if demands.column_steps:
+        scratch = max(scratch, shape.threads * geometry.vector * demands.real_bytes)
+    start = ceil_to(scratch, VECTOR_BYTES)
+    stride = ceil_to(shape.slab_cells * totals, VECTOR_BYTES)
+    coefficients = start + stride * len(demands.totals_bytes)
+    terms = coefficients + (shape.slab_cells + shape.slab_cells // 8) * demands.coefficient_bytes
+    parked = ceil_to(terms + shape.slab_cells * demands.round_terms * 8, VECTOR_BYTES)
+    return SharedLayout(start, stride, coefficients, terms, parked)
+
+
+def merge_tiling(geometry: Geometry, demands: Demands) -> Tiling:
+    """For the launch that merges the parts' totals: a warp for each cell, where it can be."""
+    cells = ceil_to(4, geometry.nested)
+    rows = min(WARP, 1 << (demands.most_threads // cells).bit_length() - 1)
+    shape = BlockShape(cells, cells, rows)
+    layout = shared_layout(shape, geometry, demands)
+    slabs = -(-geometry.cells // cells)
+    return Tiling(shape, slabs, 1, 0, 0, min(slabs, _MOST_BLOCKS), False, layout, layout.parked)
+
+
+def blocks_per_sm(threads: int, shared_bytes: int, demands: Demands, device: Device) -> int:
+    room = min(_REGISTERS_PER_SM // ceil_to(demands.registers, 8), device.threads_per_sm)
+    shared = ceil_to(shared_bytes + _RESERVED_SHARED, 128)
+    return min(room // threads, device.shared_per_sm // shared, 8)
+
+
+def _block_shapes(geometry: Geometry, threads: int) -> Iterator[BlockShape]:
+    if not geometry.columns:
+        for rows in (1 << power for power in range(threads.bit_length())):
+            cells = min(threads // rows // geometry.nested * geometry.nested, geometry.cells)
+            if cells and rows < 2 * max(geometry.walk, 1):
+                yield BlockShape(cells, cells, rows)
+        return
+    whole_vectors = geometry.vector // math.gcd(geometry.vector, geometry.width)
+    cells = math.lcm(whole_vectors, geometry.nested)
+    while cells <= threads and (slots := cells * geometry.width // geometry.vector) <= threads:
+        yield BlockShape(cells, slots, min(threads // slots, geometry.walk))
+        if cells >= geometry.cells:
+            return
+        cells = min(2 * cells, geometry.cells)
+
+
+def tilings(geometry: Geometry, demands: Demands, device: Device) -> Iterator[Tiling]:
+    """Every tiling worth comparing. There are none if a small reduction outgrows a block."""
+    sizes = [threads for threads in (512, 256, 128) if threads <= demands.most_threads]
+    for shape in dict.fromkeys(s for threads in sizes for s in _block_shapes(geometry, threads)):
+        layout = shared_layout(shape, geometry, demands)
+        most = blocks_per_sm(shape.threads, 0, demands, device)
+        for per_sm in dict.fromkeys((most, most * 3 // 4, most // 2)):
+            if per_sm:
+                share = (device.shared_per_sm // per_sm - _RESERVED_SHARED) // 256 * 256
+                room = min(share, device.shared_per_block) - layout.parked
+                if room >= 0:
+                    resident = per_sm * device.sm_count
+                    yield from _divisions(geometry, demands, device, shape, layout, room, resident)
+
+
+def _divisions(
+    geometry: Geometry,
+    demands: Demands,
+    device: Device,
+    shape: BlockShape,
+    layout: SharedLayout,
+    room: int,
+    resident: int,
+) -> Iterator[Tiling]:
+    slabs = -(-geometry.cells // shape.slab_cells)
+    alone = -(-geometry.walk // shape.rows)
+    step_bytes = parked_threads(shape) * demands.parked_bytes
+    fits = room // step_bytes if step_bytes else 0
+
+    def tiling(wanted: int, barrier: bool) -> Tiling:
+        steps = -(-alone // wanted)
+        parts = -(-alone // steps) if steps else 1
+        barrier &= parts > 1
+        keep = min(fits, steps) if barrier or parts == 1 else 0
+        if barrier:
+            blocks = min(slabs, resident // parts) * parts
+        else:
+            blocks = min(slabs, resident if keep else max(_MOST_BLOCKS // parts, 1)) * parts
+        if demands.column_steps:
+            keep, blocks = steps, max(min(slabs, resident), -(-slabs // _LONGEST_WALK))
+        shared = layout.parked + keep * step_bytes
+        return Tiling(shape, slabs, parts, steps, keep, blocks, barrier, layout, shared)
+
+    if demands.column_steps:
+        if alone <= demands.column_steps and (alone <= fits or not step_bytes):
+            yield tiling(1, barrier=False)
+        return
+    fewest = max(-(-alone // _LONGEST_WALK), 1)
+    filling = max(resident // slabs, fewest)
+    for parts in dict.fromkeys((fewest, filling, max(2 * resident // slabs, fewest))):
+        yield tiling(parts, barrier=False)
+    if demands.totals_bytes and device.cooperative:
+        # Just enough parts to hold a slab on chip; as many waves, with every SM at work; and half
+        # as many waves, with the rest read again.
+        holding = -(-alone // fits) if fits else filling
+        waves = -(-slabs // max(resident // max(holding, 1), 1))
+        even, halved = (resident // -(-slabs // count) for count in (waves, max(waves // 2, 1)))
+        for parts in dict.fromkeys((holding, even, halved)):
+            if max(fewest, 2) <= parts <= resident:
+                yield tiling(parts, barrier=True)
