@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from bngraph.cli.bench_command import bench
 from bngraph.cli.derive_command import derive
 from bngraph.cli.rules_command import rules
 from bngraph.errors import Error
@@ -25,6 +26,7 @@ def _keep_subcommands() -> None:
 
 app.command()(rules)
 app.command()(derive)
+app.command()(bench)
 
 
 def main(arguments: list[str] | None = None) -> None:

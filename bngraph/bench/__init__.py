@@ -1,0 +1,1 @@
+"""Times bngraph beside its peers and the memory floor. It needs PyTorch."""

@@ -1,0 +1,155 @@
+"""bngraph and PyTorch's ways to run a rule, behind one interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+
+from bngraph import rules
+from bngraph.bench.clocks import Clock, Run
+from bngraph.bench.composite import Composite
+from bngraph.bench.problem import Problem, Results, Torch
+from bngraph.graph.definition import Rule
+from bngraph.op import Op
+
+# From a rule's inputs to its outputs. It updates state in place.
+Forward: TypeAlias = Callable[..., list[torch.Tensor]]
+
+
+class Contender(ABC):
+    """Each method's `copy` is the number of a sample of the problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    @abstractmethod
+    def forward(self, copy: int) -> Any: ...
+
+    @abstractmethod
+    def backward(self, copy: int, forwarded: Any) -> Any: ...
+
+    def results(self, forwarded: Any, gradients: Any) -> Results:
+        """Of the first sample."""
+        return Results(forwarded, self.problem.state(self.problem.samples[0]), gradients)
+
+    def microseconds(self, clock: Clock, run: Run) -> tuple[float | None, float]:
+        """Device time and wall time."""
+        copies = len(self.problem.samples)
+        return clock.device_microseconds(run, copies), clock.wall_microseconds(run, copies)
+
+
+class Bngraph(Contender):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        # The tensors are indexed in the rule's own order, and their strides carry the layout.
+        options = {name: value for name, value in problem.case.options.items() if name != "layout"}
+        self._op = Op(problem.case.rule, options)
+
+    def forward(self, copy: int) -> Any:
+        return self._op.forward(*self.problem.samples[copy].inputs.values())
+
+    def backward(self, copy: int, forwarded: Any) -> Any:
+        cotangents = self.problem.samples[copy].cotangents
+        dy = cotangents if self.problem.trace.returns_tuple else cotangents[0]
+        return self._op.backward(forwarded[1], dy)
+
+    def results(self, forwarded: Any, gradients: Any) -> Results:
+        trace, (y, _) = self.problem.trace, forwarded
+        outputs = list(y) if trace.returns_tuple else [y]
+        return super().results(outputs, [gradients[name] for name in trace.differentiable])
+
+
+class Autograd(Contender):
+    def __init__(self, problem: Problem, forward: Forward) -> None:
+        super().__init__(problem)
+        self._forward = forward
+        self._leaves = [problem.leaves(sample) for sample in problem.samples]
+
+    def forward(self, copy: int) -> Any:
+        return self._forward(*self._leaves[copy].values())
+
+    def backward(self, copy: int, forwarded: Any) -> Any:
+        cotangents = self.problem.samples[copy].cotangents
+        return self.problem.gradients(forwarded, self._leaves[copy], cotangents)
+
+
+def composite_forward(problem: Problem) -> Forward:
+    """The rule's own forward, one PyTorch operation for each primitive."""
+    composite = Composite(
+        problem.binding, problem.floats, Torch(problem.arithmetic, problem.device)
+    )
+    names, dtype = list(problem.trace.inputs), problem.dtype
+    updated = [names.index(name) for name in problem.trace.updates]
+
+    def forward(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        # Autograd may save the old state, which the update must then leave alone.
+        old = [each.clone() if at in updated else each for at, each in enumerate(inputs)]
+        values = composite(old)
+        for at, update in zip(updated, values.updates, strict=True):
+            inputs[at].copy_(update.detach())
+        return [each.to(dtype) for each in values.outputs]
+
+    return forward
+
+
+def native_forward(problem: Problem, batch_norm: Callable[..., Any]) -> Forward | None:
+    """A shipped rule as a PyTorch user would write it, if PyTorch has such a layer."""
+    functional = torch.nn.functional
+    floats, lengths = problem.floats, problem.binding.lengths
+    eps, trailing = floats.get("eps", 0.0), lengths.get("*d", ())
+    groups = problem.binding.sizes.get("groups", 1)
+    settings = (problem.trace.switches.get("training"), floats.get("momentum"), eps)
+
+    def normalized(*inputs: torch.Tensor) -> Any:
+        return batch_norm(*inputs, *settings)[0]
+
+    def add_rms_norm(x: Any, scale: Any, residual: Any) -> list[torch.Tensor]:
+        total = x + residual
+        return [functional.rms_norm(total, list(trailing), scale, eps), total]
+
+    forwards: dict[Rule, Forward] = {
+        rules.batch_norm: lambda *inputs: [normalized(*inputs)],
+        rules.batch_norm_relu: lambda *inputs: [normalized(*inputs).relu()],
+        rules.batch_norm_add_relu: lambda *inputs: [(normalized(*inputs[:5]) + inputs[5]).relu()],
+        rules.layer_norm: lambda x, w, b: [functional.layer_norm(x, trailing, w, b, eps)],
+        rules.rms_norm: lambda x, w: [functional.rms_norm(x, list(trailing), w, eps)],
+        rules.add_rms_norm: add_rms_norm,
+        rules.group_norm: lambda x, w, b: [functional.group_norm(x, groups, w, b, eps)],
+        rules.instance_norm: lambda x, w, b: [
+            functional.instance_norm(x, weight=w, bias=b, eps=eps)
+        ],
+        rules.softmax: lambda x: [x.softmax(-1)],
+    }
+    return forwards.get(problem.case.rule)
+
+
+def _native(batch_norm: Callable[..., Any], problem: Problem) -> Contender | None:
+    forward = native_forward(problem, batch_norm)
+    return Autograd(problem, forward) if forward else None
+
+
+aten = partial(_native, torch.native_batch_norm)
+
+
+def cudnn(problem: Problem) -> Contender | None:
+    """Called by name, because `F.batch_norm` silently falls back to ATen."""
+    served = (rules.batch_norm, rules.batch_norm_relu, rules.batch_norm_add_relu)
+    return _native(torch.cudnn_batch_norm, problem) if problem.case.rule in served else None
+
+
+def eager(problem: Problem) -> Contender:
+    return Autograd(problem, composite_forward(problem))
+
+
+def _plain_batch_norm(x: Any, scale: Any, bias: Any, mean: Any, var: Any, *settings: Any) -> Any:
+    return (torch.nn.functional.batch_norm(x, mean, var, scale, bias, *settings),)
+
+
+def compiled(problem: Problem) -> Contender:
+    """It gets PyTorch's own layer where there is one, whose variance Inductor takes in one pass."""
+    forward = native_forward(problem, _plain_batch_norm) or composite_forward(problem)
+    torch.compiler.reset()
+    mode = "max-autotune-no-cudagraphs" if problem.device.type == "cuda" else None
+    return Autograd(problem, torch.compile(forward, dynamic=False, fullgraph=True, mode=mode))
