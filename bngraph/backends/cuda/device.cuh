@@ -142,25 +142,18 @@ __device__ __forceinline__ unsigned read_counter(const unsigned* counter) {
 
 #endif  // BN_EMULATED
 
-// A barrier for a fixed group of at most 32768 resident blocks, which orders their global writes.
+// A barrier that orders the global writes of `parties` resident blocks, at most 65,536. They are
+// neighbours in the grid, and the first one's index is a multiple of their number.
 //
-// The counter's low half counts arrivals and its high half finished rounds. The last block to
-// arrive moves `parties` arrivals into one round, so the low half is zero when the launch ends.
-// Nobody waits for that second step: a waiter counts the arrivals in both halves, and a quick
-// block may already arrive for the next round.
+// Their arrivals add up to exactly one ROUND, so the counter's high half changes when the last
+// comes, and its low half is zero again. It therefore needs no reset, and serves any group next.
 __device__ __forceinline__ void meet(unsigned* counter, unsigned parties) {
-  constexpr unsigned ROUND = 1u << 16, LOW = ROUND - 1;
+  constexpr unsigned ROUND = 1u << 16;
   __syncthreads();
   if (threadIdx.x == 0) {
-    const unsigned before = add_to_counter(counter, 1);
-    const unsigned goal = (before & LOW) < parties ? parties : 2 * parties;
-    if ((before & LOW) + 1 == goal) {
-      add_to_counter(counter, ROUND - parties);
-    } else {
-      unsigned since;
-      do since = read_counter(counter) - (before & ~LOW);
-      while (since / ROUND * parties + (since & LOW) < goal);
-    }
+    const unsigned share = blockIdx.x % parties ? 1 : ROUND - (parties - 1);
+    const unsigned before = add_to_counter(counter, share);
+    for (unsigned seen = before + share; (seen ^ before) < ROUND;) seen = read_counter(counter);
   }
   __syncthreads();
 }
