@@ -100,7 +100,7 @@ def _pushed_forward(trace: Trace, values: Mapping[str, Node], form: str) -> Deri
 
 def _reverse_sweep(trace: Trace) -> dict[Node, Node]:
     seeds = [(node, trace.cotangents[name]) for name, node in trace.outputs.items()]
-    return adjoints(seeds, [trace.inputs[name] for name in trace.differentiable])
+    return adjoints(seeds, [trace.inputs[name] for name in trace.differentiable], trace.labels)
 
 
 def _taken_names(trace: Trace, tangents: Iterable[Node] = ()) -> set[str]:

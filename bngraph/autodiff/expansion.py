@@ -62,6 +62,8 @@ class Expansion:
             if (exponent := _constant_exponent(node)) and exponent.denominator > 1:
                 self._roots.setdefault(node.args[0], []).append(node)
         self._expanded: dict[Node, Polynomial] = {}
+        self._uses_identities = True
+        self._recognised: set[Node] = set()
 
     def __call__(self, root: Node) -> Polynomial:
         for node in walk([root], stop=_Where(lambda n: n in self._expanded or self._closed(n))):
@@ -72,6 +74,23 @@ class Expansion:
     def expanded(self, nodes: Iterable[Node]) -> list[tuple[Node, Polynomial]]:
         """Those of `nodes` that the results have needed so far, with their polynomials."""
         return [(node, self._expanded[node]) for node in nodes if node in self._expanded]
+
+    def without_identities(self, budget: Budget) -> "Expansion":
+        """A new expansion in the same basis, which notes each identity but leaves its sum as it is."""
+        literal = Expansion(self.fixed, self.forward, self.oracle, self.basis, budget)
+        literal._uses_identities = False
+        return literal
+
+    def opaque(self) -> set[Node]:
+        """The values about which nothing has been used, apart from `identities`."""
+        closed = {
+            node
+            for node in self.fixed
+            if self._closed(node)
+            and node.op not in ("and", "or", "not")
+            and not _constant_exponent(node)
+        }
+        return closed - self._recognised - set(self.basis.pivots)
 
     def _closed(self, node: Node) -> bool:
         if node.boolean or not node.args or node in self.basis.pivots:
@@ -155,7 +174,7 @@ class Expansion:
             return body
         atoms, powers = self.atoms, self.atoms.powers(body)
         if (known := self._known(body, axes)) is not None:
-            return self(known)
+            return known
         if (inner := atoms.totals.get(body)) and not inner.axes & axes:
             return self._sum(inner.body, inner.axes | axes)
         users = {axis: [s for s in powers if axis in atoms.axes[s]] for axis in sorted(axes)}
@@ -168,9 +187,9 @@ class Expansion:
         pieces = [self._split(term, axes - first) for term in terms(partial)]
         return sympy.Add(*(atoms.times(p.outside, self._sum(p.body, p.axes)) for p in pieces))
 
-    def _known(self, body: Polynomial, axes: Axes) -> Node | None:
+    def _known(self, body: Polynomial, axes: Axes) -> Polynomial | None:
         nodes, powers = self.atoms.nodes, self.atoms.powers(body)
-        if not all(symbol in nodes and nodes[symbol] in self.fixed for symbol in powers):
+        if not all(nodes.get(s) in self.fixed or nodes.get(s) in self._recognised for s in powers):
             return None
         summand = ONE
         for symbol, exponent in powers.items():
@@ -180,9 +199,12 @@ class Expansion:
             summand = gate if summand is ONE else apply("where", gate, summand, ZERO)
         total = sum_over(summand, axes)
         known = self.oracle.value_of(total)
-        if known is not None and known is not total:
+        if known is None:
+            return None
+        self._recognised.add(total)
+        if known is not total:
             self.identities[total] = known
-        return known
+        return self(known) if self._uses_identities else self.atoms.of_node(total)
 
 
 @dataclass(frozen=True)

@@ -203,7 +203,9 @@ class LatexPrinter(TextPrinter):
 
     def reduction(self, kind: str, operand: Node, axes: list[str]) -> Printed:
         sign = r"\operatorname*{mean}" if kind == "mean" else f"\\{kind}"
-        return f"{sign}_{{{self._subscript(axes)}}} {self.bracket(self.operand(operand))}", POWER
+        text = f"{sign}_{{{self._subscript(axes)}}} {self.bracket(self.operand(operand))}"
+        # A factor after a summation sign would be read as part of the summand.
+        return text, SUM if kind == "sum" else POWER
 
     def power(self, base: Node, exponent: Node) -> Printed:
         return f"{self.operand(base, ATOM)}^{{{self.operand(exponent)}}}", POWER

@@ -48,8 +48,11 @@ def plus(left: Node, right: Node) -> Node:
 
 @dataclass(frozen=True)
 class Gated:
+    """A value that is `whole` keeps its sign inside products, so that it can be shown by name."""
+
     value: Node
     gates: tuple[Node, ...] = ()
+    whole: bool = False
 
     @property
     def node(self) -> Node:
@@ -62,7 +65,7 @@ class Gated:
         gates = tuple(dict.fromkeys(self.gates + other.gates))
         if any(gate is ZERO or (gate.op == "not" and gate.args[0] in gates) for gate in gates):
             return NOTHING
-        return Gated(times(self.value, other.value), gates)
+        return Gated(times(self.value, other.value, self.whole), gates)
 
     def __add__(self, other: Gated) -> Gated:
         if not (self and other):
@@ -86,11 +89,11 @@ class Gated:
 NOTHING = Gated(ZERO)
 
 
-def times(value: Node, factor: Node) -> Node:
+def times(value: Node, factor: Node, whole: bool = False) -> Node:
     """A product as a person would write it: the sign outside, and `a / b` for `a * (1 / b)`."""
     if factor.op == "neg" or (factor.op == "const" and factor.attr < 0):
-        return -times(value, -factor)
-    if value.op == "neg":
+        return -times(value, -factor, whole)
+    if value.op == "neg" and not whole:
         return -times(value.args[0], factor)
     if factor.op == "div" and factor.args[0] is ONE:
         return value / factor.args[1]

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from bngraph.graph.evaluation import Array, evaluate
-from bngraph.graph.node import ONE, ZERO, Node, size, walk
+from bngraph.graph.node import INFINITY, ONE, ZERO, Node, apply, size, substitute, sum_over, walk
 from bngraph.prover import Prover
 
-_TERMS_PER_QUESTION = 5_000
+_TERMS_PER_QUESTION = 3_000
+# An identity seldom depends on how the values far beneath it were made.
+_DEPTHS = (4, 7, 12, 10**6)
 
 
 class Oracle:
@@ -17,7 +19,6 @@ class Oracle:
 
     def __init__(self, forward: Sequence[Node]) -> None:
         self._sums = [node for node in forward if node.op == "sum"]
-        self._prover = Prover(budget=_TERMS_PER_QUESTION)
         axes = sorted({axis for node in forward for axis in node.axes})
         self._sizes = dict.fromkeys(axes, 3 if len(axes) < 7 else 2)
         self._values: dict[Node, Array] = {}
@@ -32,7 +33,7 @@ class Oracle:
                 (
                     candidate
                     for candidate in candidates
-                    if self._agree(total, candidate) and self._prover.equal(total, candidate)
+                    if self._agree(total, candidate) and _is_proved(total, candidate)
                 ),
                 None,
             )
@@ -59,3 +60,39 @@ class Oracle:
         source = random.Random(node.attr)
         values = np.array([source.uniform(0.5, 1.5) for _ in np.ndindex(*shape)]).reshape(shape)
         return values > 0.75 if node.boolean else values
+
+
+def _is_proved(total: Node, value: Node) -> bool:
+    total = _where_not_empty(total) if value is ZERO else total
+    return any(
+        Prover(_nodes_at(depth, [total, value]), budget=_TERMS_PER_QUESTION).equal(total, value)
+        for depth in _DEPTHS
+    )
+
+
+def _nodes_at(depth: int, roots: list[Node]) -> set[Node]:
+    """The nodes whose shortest path from a root has that length."""
+    level, seen = set(roots), set(roots)
+    while level and depth:
+        level = {arg for node in level for arg in node.args} - seen
+        seen |= level
+        depth -= 1
+    return level
+
+
+def _where_not_empty(total: Node) -> Node:
+    """A value that is 0 whenever it is defined, only if `total` is 0 always.
+
+    A selected sum is 0 where it selects nothing. Elsewhere its count is at least 1, so a lower bound
+    on the count does nothing; and dividing by the count tells the prover that it is not 0.
+    """
+    summand = total.args[0] if total.op == "sum" else total
+    if summand.op != "where" or summand.args[2] is not ZERO:
+        return total
+    count = sum_over(summand.args[0], total.attr & summand.args[0].axes)
+    bounded = [
+        apply("maximum", count, 1),
+        apply("maximum", 1, count),
+        apply("clip", count, 1, INFINITY),
+    ]
+    return substitute([total], dict.fromkeys(bounded, count))[0] / count

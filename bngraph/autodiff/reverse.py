@@ -1,13 +1,16 @@
 """Reverse mode, with nothing simplified."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import replace
 
 from bngraph.autodiff.gating import NOTHING, Gated
 from bngraph.autodiff.slopes import is_differentiable, slope
 from bngraph.graph.node import ZERO, Node, walk
 
 
-def adjoints(seeds: Sequence[tuple[Node, Node]], wrt: Sequence[Node]) -> dict[Node, Node]:
+def adjoints(
+    seeds: Sequence[tuple[Node, Node]], wrt: Sequence[Node], named: Container[Node] = ()
+) -> dict[Node, Node]:
     """The cotangent of each node between `wrt` and the seeded outputs, outputs first."""
     order = walk(output for output, _ in seeds)
     active = set(wrt)
@@ -21,11 +24,12 @@ def adjoints(seeds: Sequence[tuple[Node, Node]], wrt: Sequence[Node]) -> dict[No
     for node in reversed(order):
         if node not in active or not received.get(node):
             continue
-        found[node] = received[node].node
+        incoming = replace(received[node], whole=node in named)
+        found[node] = incoming.node
         for position, operand in enumerate(node.args if is_differentiable(node) else ()):
             if operand in active:
                 # Over the node's axes, not the cotangent's, which may be an implicit broadcast.
-                share = (received[node] * slope(node, position)).summed(node.axes - operand.axes)
+                share = (incoming * slope(node, position)).summed(node.axes - operand.axes)
                 received[operand] = received.get(operand, NOTHING) + share
     return found
 

@@ -10,10 +10,10 @@ from bngraph.autodiff.expansion import Basis, Expansion, pivot_operands
 from bngraph.autodiff.guards import Guards
 from bngraph.autodiff.identities import Oracle
 from bngraph.autodiff.polynomials import Budget, OverBudgetError, Polynomial, Total
+from bngraph.autodiff.proof import is_proved
 from bngraph.autodiff.regrouping import Regrouping
 from bngraph.graph.node import Node, walk
 from bngraph.graph.trace import Trace
-from bngraph.prover import Prover
 
 # Products of terms, over all the bases tried.
 _BUDGET = 8_000
@@ -50,7 +50,7 @@ def simplify(plain: Sequence[Node], trace: Trace) -> Simplified:
     best = _Search(plain, trace).best()
     if best is None:
         return Simplified(list(plain), Status.TOO_LARGE)
-    if not all(map(Prover().equal, best.results, plain)):
+    if not is_proved(best.results, plain, best.expansion, best.full):
         return Simplified(list(plain), Status.UNPROVED)
     if cost_of(plain, trace).weight < best.cost.weight:
         return Simplified(list(plain), Status.PLAIN_IS_CHEAPER)
