@@ -126,18 +126,16 @@ def default_shape(rule: Rule, options: Mapping[str, Any], on_card: bool) -> tupl
     spatial = 2 if layout.rank is None else layout.rank - len(items) + 1
     width = 128 if ("...",) in items[1:] or len(items) > 2 else 1024
     shape: list[int] = []
-    free: list[int] = []
     for position, item in enumerate(items):
+        given = [length for axis in item for length in sizes.get(axis, ())]
         if all(axis in sizes for axis in item):
-            given = [length for axis in item for length in sizes[axis]]
             shape += given if item and is_run(item[0]) else [math.prod(given)]
-        elif item == ("...",) and (position or layout.rank):
-            shape += [28] * spatial
+        elif item == ("...",):
+            shape += [28] * spatial if position or layout.rank else [1]
         else:
-            unit = math.prod(sizes[axis][0] for axis in item if axis in sizes)
-            free.append(len(shape))
+            unit = math.prod(given)
             shape.append(-(-width // unit) * unit if position else unit)
-    if free and free[0] == 0:
+    if shape and not all(axis in sizes for axis in items[0]):
         elements = _DEFAULT_ELEMENTS // (1 if on_card else _CPU_SHARE)
         shape[0] *= max(elements // math.prod(shape), 2)
     return tuple(shape)

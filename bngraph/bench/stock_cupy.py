@@ -1,4 +1,4 @@
-"""Batch norm as one would write it by hand with CuPy's `ReductionKernel` and `ElementwiseKernel`."""
+"""Batch norm as it is written by hand with CuPy's `ReductionKernel` and `ElementwiseKernel`."""
 
 import math
 from types import SimpleNamespace
