@@ -150,7 +150,7 @@ class Op:
             raise unknown_option("backward", name, ["wrt", "add_to"])
         context = self._context_of(saved)
         targets = context.setting.passes.gradient_names
-        wanted = self._wanted(targets, wrt, add_to)
+        wanted = self._wanted(context.setting, wrt, add_to)
         numbers = {name: value for name, value in saved.values.items() if type(value) is float}
         arrays = {name: value for name, value in saved.values.items() if name not in numbers}
         arrays |= self._cotangents(dy)
@@ -176,7 +176,8 @@ class Op:
             )
         return saved.context
 
-    def _wanted(self, targets: Mapping[str, str], wrt: Any, add_to: Any) -> tuple[str, ...]:
+    def _wanted(self, setting: Setting, wrt: Any, add_to: Any = None) -> tuple[str, ...]:
+        targets = setting.passes.gradient_names
         if wrt is None and add_to is None:
             return tuple(targets)
         if not isinstance(wrt, Iterable | None):

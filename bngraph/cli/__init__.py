@@ -6,7 +6,9 @@ import typer
 
 from bngraph.cli.bench_command import bench
 from bngraph.cli.derive_command import derive
+from bngraph.cli.plan_command import plan
 from bngraph.cli.rules_command import rules
+from bngraph.cli.run_command import run
 from bngraph.errors import Error
 
 BAD_INPUT = 2
@@ -26,6 +28,8 @@ def _keep_subcommands() -> None:
 
 app.command()(rules)
 app.command()(derive)
+app.command()(plan)
+app.command()(run)
 app.command()(bench)
 
 

@@ -11,6 +11,8 @@ from rich.console import Console
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 
+_DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+
 
 class Mode(StrEnum):
     train = "train"
@@ -95,3 +97,12 @@ def read_shape(text: str) -> tuple[int, ...]:
     if not lengths or not all(length.isdecimal() for length in lengths):
         raise OptionError(f"--shape takes whole numbers, as in 128,256,56,56, not {text!r}")
     return tuple(map(int, lengths))
+
+
+def read_dtype(text: str) -> str:
+    name = _DTYPE_ALIASES.get(text.lower(), text.lower())
+    if name not in _DTYPE_ALIASES.values():
+        raise OptionError(
+            f"--dtype is one of {', '.join(sorted(set(_DTYPE_ALIASES.values())))}, not {text!r}"
+        )
+    return name

@@ -4,10 +4,14 @@ The constants are fitted to timings of a prototype of this kernel, with the same
 H200. `tests/schedule/test_cost.py` holds that data and repeats the fit's check.
 """
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from bngraph.schedule.device import Device
+from bngraph.schedule.launch import Launch
+from bngraph.schedule.tiling import blocks_per_sm, folded_rows
 
 _SECTOR_BYTES = 32
 
@@ -84,3 +88,40 @@ def microseconds(load: Load, device: Device, k: Constants = FITTED) -> float:
 
 
 _LATENCY = 0.5
+
+
+def load_of(launch: Launch, sizes: Mapping[str, int], device: Device) -> Load:
+    """`sizes` has the bytes of each array."""
+    group, geometry, tiling, demands = launch.group, launch.geometry, launch.tiling, launch.demands
+    shape, sweeps = tiling.shape, launch.sweeps
+    first = sum(sizes[store.name] for store in group.element_stores if store.level in sweeps)
+    again = 0.0
+    for name, levels in group.readers.items():
+        first += sizes[name] * (levels[0] in sweeps)
+        again += sizes[name] * (launch.passes_over(name) - (levels[0] in sweeps))
+    # The launch that reads the shares of column sums counts them again.
+    columns = len(group.column_sums) * geometry.walk * geometry.vector
+    first += columns * tiling.blocks * demands.real_bytes
+
+    if geometry.columns:
+        whole_rows = tiling.slabs == 1 and geometry.run >= geometry.cells * geometry.width
+        together = shape.slots * geometry.vector
+        piece = together * shape.rows if whole_rows else min(together, geometry.run)
+    else:
+        piece = min(shape.rows * geometry.vector, geometry.run)
+    entries = folded_rows(shape, geometry.columns) * shape.slots * geometry.lanes
+    gathered = launch.parts * shape.slab_cells / shape.threads
+    streamed = tiling.steps - (tiling.keep if launch.parked else 0)
+    batches = -(-streamed // demands.batch) * len(sweeps)
+    return Load(
+        first_bytes=first,
+        again_bytes=again,
+        piece_bytes=piece * geometry.item_bytes,
+        tiles=tiling.tiles,
+        blocks=tiling.blocks,
+        blocks_per_sm=blocks_per_sm(shape.threads, tiling.shared_bytes, demands, device),
+        stages=sum(level < len(group.stages) for level in sweeps),
+        folded=entries / shape.threads + geometry.lanes - 1,
+        exchanged=gathered if tiling.barrier else 0,
+        batches=math.ceil(gathered / 4) if launch.phase == "merge" else batches,
+    )

@@ -7,7 +7,7 @@ each cell's elements per stage, and one more if a full-size result needs the las
 Every expression in a group is elementwise, over its loads and its totals.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,6 +32,15 @@ class Round:
 
 
 @dataclass(frozen=True, eq=False)
+class Outline:
+    """A group's share of the program's own graph, for showing it."""
+
+    inputs: Mapping[Node, str]
+    outputs: Mapping[str, Node]
+    labels: Mapping[Node, str]
+
+
+@dataclass(frozen=True, eq=False)
 class Group:
     domain: Axes
     kept: Axes
@@ -49,6 +58,7 @@ class Group:
     # Values that are compared with their own maximum, and so must round alike in every kernel.
     exact: frozenset[Node]
     labels: Mapping[Node, str]
+    outline: Outline
 
     @property
     def stores(self) -> tuple[Store, ...]:
@@ -97,6 +107,24 @@ class Group:
         """The arrays that a sweep reads element by element."""
         stop = set(self.coefficients(level))
         return [n for n in walk(self.sweep_roots(level), stop) if n in self.loads and n not in stop]
+
+    @cached_property
+    def readers(self) -> dict[str, list[int]]:
+        """For each array that is read element by element, the sweeps that read it."""
+        found: dict[str, list[int]] = {}
+        for level in range(self.sweeps):
+            for node in self.element_loads(level):
+                found.setdefault(self.loads[node], []).append(level)
+        return found
+
+    def rounds_under(self, roots: Iterable[Node]) -> list[Round]:
+        """The rounds whose totals `roots` need, in their order."""
+        needed, read = [], set(walk(roots))
+        for step in reversed(self.rounds):
+            if any(each.total in read for each in step.accumulators):
+                needed.append(step)
+                read.update(walk(each.term for each in step.accumulators))
+        return needed[::-1]
 
 
 @dataclass(frozen=True, eq=False)

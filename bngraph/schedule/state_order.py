@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import networkx as nx
 
-from bngraph.graph.node import input_node, walk
+from bngraph.graph.node import Axes, input_node, walk
 from bngraph.graph.trace import unused_name
-from bngraph.schedule.groups import Group, Schedule, Store
+from bngraph.schedule.groups import Group, Outline, Schedule, Store
 from bngraph.schedule.program import Program
 
 
@@ -17,7 +17,8 @@ def order_overwrites(schedule: Schedule, program: Program) -> Schedule:
         readers.add_edges_from((position, name) for name in group.loads.values())
     temporaries = dict(schedule.temporaries)
     taken = {*program.given, *temporaries, *(result.name for result in program.results)}
-    groups, copies = [], []
+    groups = []
+    copies: dict[Axes, dict[str, str]] = {}
     for position, group in enumerate(schedule.groups):
         staged: dict[str, str] = {}
         for store in group.stores:
@@ -28,7 +29,7 @@ def order_overwrites(schedule: Schedule, program: Program) -> Schedule:
                 name = staged[store.name] = unused_name(f"new_{store.name}", taken)
                 taken.add(name)
                 temporaries[name] = store.axes
-                copies.append(_copy(name, store))
+                copies.setdefault(store.axes, {})[store.name] = name
         groups.append(
             replace(
                 group,
@@ -36,7 +37,8 @@ def order_overwrites(schedule: Schedule, program: Program) -> Schedule:
                 cell_stores=_renamed(group.cell_stores, staged),
             )
         )
-    return Schedule((*groups, *copies), temporaries)
+    groups += [_copy(sources, axes) for axes, sources in copies.items()]
+    return Schedule(tuple(groups), temporaries)
 
 
 def _only_the_writer_reads(group: Group, store: Store) -> bool:
@@ -55,20 +57,23 @@ def _renamed(stores: tuple[Store, ...], names: dict[str, str]) -> tuple[Store, .
     return tuple(replace(store, name=names.get(store.name, store.name)) for store in stores)
 
 
-def _copy(source: str, store: Store) -> Group:
-    value = input_node(source, store.axes)
+def _copy(sources: dict[str, str], axes: Axes) -> Group:
+    """`sources` names the temporary that each array is copied from."""
+    values = {target: input_node(source, axes) for target, source in sources.items()}
+    loads = {value: value.attr for value in values.values()}
     return Group(
-        domain=store.axes,
+        domain=axes,
         kept=frozenset(),
         full_size=False,
-        loads={value: source},
+        loads=loads,
         stages=(),
         rounds=(),
         nested=frozenset(),
-        element_stores=(Store(store.name, value, store.axes, 0),),
+        element_stores=tuple(Store(name, value, axes, 0) for name, value in values.items()),
         cell_stores=(),
         column_sums=(),
         share_axis="",
         exact=frozenset(),
         labels={},
+        outline=Outline(loads, values, {}),
     )

@@ -9,7 +9,8 @@ from bngraph.backends.cuda.expressions import Kind, Names, Value, braces
 from bngraph.graph.node import Node
 from bngraph.schedule.arrays import Storage
 from bngraph.schedule.geometry import Extent
-from bngraph.schedule.plan import Launch, Plan
+from bngraph.schedule.launch import Launch
+from bngraph.schedule.plan import Plan
 from bngraph.schedule.tiling import WARP, folded_rows, parked_threads
 
 _ELEMENTS = {

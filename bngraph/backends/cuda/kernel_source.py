@@ -13,7 +13,8 @@ from bngraph.backends.interface import Source
 from bngraph.graph.node import Node, walk
 from bngraph.schedule.geometry import repeat_marker
 from bngraph.schedule.groups import Round
-from bngraph.schedule.plan import Launch, Plan, exchange_name
+from bngraph.schedule.launch import Launch
+from bngraph.schedule.plan import Plan
 
 _SKELETON_FILES = ("values.cuh", "tile.cuh", "fold.cuh", "sweep.cuh")
 _REGISTERS_PER_SM = 65536
@@ -117,9 +118,9 @@ class _KernelWriter:
 
     def _tile(self) -> list[str]:
         launch, group = self.launch, self.group
-        stored = [store.node for store in group.cell_stores] if launch.stores_cells else []
+        stored = [store.node for store in launch.cell_stores]
         shared = [node for level in launch.sweeps for node in group.coefficients(level)]
-        rounds = self._needed_rounds([*shared, *stored])
+        rounds = group.rounds_under([*shared, *stored])
         shared += [each.term for step in rounds for each in step.accumulators]
         lines = self._load_cell_inputs(shared, "owns_cell")
         # State that is updated in place is among these, and only the thread that writes it reads it.
@@ -137,14 +138,6 @@ class _KernelWriter:
                 # The next tile's totals must not arrive while these are read.
                 lines.append("__syncthreads();")
         return lines
-
-    def _needed_rounds(self, roots: Sequence[Node]) -> list[Round]:
-        needed, read = [], set(walk(roots))
-        for step in reversed(self.group.rounds):
-            if any(each.total in read for each in step.accumulators):
-                needed.append(step)
-                read.update(walk(each.term for each in step.accumulators))
-        return needed[::-1]
 
     def _load_cell_inputs(self, roots: Iterable[Node], who: str) -> list[str]:
         """They are asked for at the start of the tile, so that a sweep hides their latency."""
@@ -166,7 +159,7 @@ class _KernelWriter:
         return f"{self.args.offsets(name)}(tile.cell_place())"
 
     def _exchange(self, sweep: SweepSource, what: str) -> str:
-        name = exchange_name(self.plan, self.group, sweep.level, what)
+        name = self.plan.exchange_name(self.group, sweep.level, what)
         return self.args.pointer(name, sweep.totals_type, f"{what}{sweep.level}")
 
     def _sweep(self, sweep: SweepSource) -> list[str]:
@@ -189,7 +182,7 @@ class _KernelWriter:
             lines.append(
                 f"if (tile.owns_cell()) tile.totals<{sweep.name}>(threadIdx.x).send({target});"
             )
-        if not (self.launch.stores_cells and self.group.cell_stores):
+        if not self.launch.cell_stores:
             lines.append("__syncthreads();")
         return lines
 

@@ -9,7 +9,8 @@ from bngraph.backends.cuda.kernel_source import KernelSource, kernel_source
 from bngraph.backends.interface import Gpu, Kernel, Library, Source
 from bngraph.schedule.arrays import Call, contiguous
 from bngraph.schedule.device import Device
-from bngraph.schedule.plan import Launch, Plan, plan_call
+from bngraph.schedule.launch import Launch
+from bngraph.schedule.plan import Plan, plan_call
 from bngraph.schedule.tiling import ceil_to
 
 _COUNTER_STRIDE = 32  # as in fold.cuh
@@ -55,11 +56,9 @@ class KernelRunner:
             if not all(step.fits() for step in self.steps):
                 # The device holds fewer blocks than its description says, as it can when shared.
                 self._load(plan_call(call, replace(gpu.device, cooperative=False)), gpu)
-        storage, lengths = self.plan.storage, self.plan.lengths
-        self.packed = {name: storage[name] for name in call.forms if storage[name].packing > 1}
-        self.forms = dict(call.forms)
-        for name, array in self.packed.items():
-            self.forms[name] = contiguous([array.nbytes(lengths)], "uint8")
+        self.packed = self.plan.packed
+        bits = {name: contiguous([self.plan.nbytes(name)], "uint8") for name in self.packed}
+        self.forms = {**call.forms, **bits}
         self.counters = max((step.counters for step in self.steps), default=0)
         self.offsets, end = {}, 0
         for name, nbytes in self.plan.workspace().items():

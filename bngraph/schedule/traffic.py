@@ -1,0 +1,53 @@
+"""The bytes that a plan moves between memory and the chip, and the least that any plan could."""
+
+from typing import NamedTuple
+
+from bngraph.graph.node import walk
+from bngraph.schedule.launch import Launch
+from bngraph.schedule.plan import Plan
+
+
+class Traffic(NamedTuple):
+    """Bytes by array. A small array counts once for each launch, as caches hold it after that."""
+
+    reads: dict[str, int]
+    writes: dict[str, int]
+
+    @property
+    def total(self) -> int:
+        return sum(self.reads.values()) + sum(self.writes.values())
+
+
+def launch_traffic(plan: Plan, launch: Launch) -> Traffic:
+    group = launch.group
+    roots = [node for level in launch.sweeps for node in group.sweep_roots(level)]
+    roots += [store.node for store in launch.cell_stores]
+    roots += [each.term for step in group.rounds_under(roots) for each in step.accumulators]
+    reads = {}
+    for node in walk(roots):
+        if (name := group.loads.get(node)) and name in plan.storage:
+            passes = launch.passes_over(name) if node.axes == group.domain else 1
+            reads[name] = round(plan.nbytes(name) * max(passes, 1))
+    swept = [s for s in group.element_stores + group.column_sums if s.level in launch.sweeps]
+    writes = {store.name: plan.nbytes(store.name) for store in (*swept, *launch.cell_stores)}
+    if launch.parts > 1:
+        levels = [launch.level] if launch.phase == "merge" else launch.sweeps
+        per_cell = sum(n for at, n in enumerate(launch.demands.totals_bytes) if at in levels)
+        if partials := per_cell * launch.geometry.cells * launch.parts:
+            writes |= {"partial sums": partials} if launch.phase != "merge" else {}
+            reads |= {"partial sums": partials} if launch.phase != "sweep" else {}
+    return Traffic(reads, writes)
+
+
+def floor_traffic(plan: Plan) -> Traffic:
+    """Each array that the program needs is read once, and each result is written once."""
+    program = plan.call.program
+    read = set(walk((result.node for result in program.results), stop=set(program.given.values())))
+    return Traffic(
+        {
+            n: plan.nbytes(n)
+            for n, node in program.given.items()
+            if node in read and n in plan.storage
+        },
+        {result.name: plan.nbytes(result.name) for result in program.results},
+    )
