@@ -1,0 +1,23 @@
+"""bngraph for PyTorch: drop-in norm layers, a converter for whole models, and any rule as a layer."""
+
+from bngraph.torch import functional
+from bngraph.torch.conversion import ConversionWarning, convert, revert
+from bngraph.torch.layers import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+    SyncBatchNorm,
+)
+from bngraph.torch.rule_module import module
+
+__all__ = [
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "ConversionWarning", "GroupNorm",
+    "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "LayerNorm", "RMSNorm", "SyncBatchNorm",
+    "convert", "functional", "module", "revert",
+]  # fmt: skip

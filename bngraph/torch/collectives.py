@@ -1,0 +1,76 @@
+"""Runs a sharded call, with one `torch.distributed` collective for each of its exchanges."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from bngraph.schedule.arrays import Call
+from bngraph.schedule.sharding_setting import ShardedSetting
+from bngraph.torch.runners import runner_for
+
+# Operators take a process group by its name; this one stands for the default group.
+WORLD = "world"
+
+
+class Ranks(NamedTuple):
+    group: str
+    size: int
+
+
+def group_to_sync(group: Any) -> str | None:
+    """The name of a process group, or `None` where there is no other rank to meet."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) < 2:
+        return None
+    return WORLD if group is None else str(group.group_name)
+
+
+def _resolve(name: Any) -> Any:
+    return None if name == WORLD else dist.distributed_c10d._resolve_process_group(name)
+
+
+def ranks_of(group: str | None) -> Ranks | None:
+    return None if group is None else Ranks(group, dist.get_world_size(_resolve(group)))
+
+
+class ShardedRunner:
+    def __init__(
+        self,
+        setting: ShardedSetting,
+        call: Call,
+        device: torch.device,
+        ranks: Ranks,
+        *,
+        backward: bool,
+    ) -> None:
+        self.setting, self.ranks = setting, ranks
+        sharded = setting.split(call, ranks.size, backward=backward)
+        self.exchanges = [
+            (each, runner_for(each.shares, device), runner_for(each.merge, device))
+            for each in sharded.exchanges
+        ]
+        self.finish = runner_for(sharded.finish, device)
+        self.packed = self.finish.packed
+        # Reading a count on any other device would make the host wait for it.
+        self.counts = sharded.counts if device.type == "cpu" else {}
+        # PyTorch 2.13 renamed it.
+        self.gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+    def __call__(self, given: Mapping[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
+        values, places = dict(given), dict(addresses)
+
+        def keep(tensors: Mapping[str, torch.Tensor]) -> None:
+            values.update(tensors)
+            places.update({name: tensor.data_ptr() for name, tensor in tensors.items()})
+
+        for exchange, shares, merge in self.exchanges:
+            keep(shares(values, places))
+            row = torch.cat([values[name] for name in exchange.shares.forms])
+            rows = row.new_empty(self.ranks.size * len(row))
+            self.gather(rows, row, group=_resolve(self.ranks.group))
+            keep({name: rows[offset:] for name, offset in exchange.columns.items()})
+            keep(merge(values, places))
+        if self.counts:
+            self.setting.check_counts({n: float(values[name]) for n, name in self.counts.items()})
+        return self.finish(values, places)

@@ -1,0 +1,179 @@
+"""PyTorch's normalisation layers, with the same arguments and `state_dict`, run by bngraph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from bngraph.errors import ArrayError, OptionError, ShapeError
+from bngraph.torch import functional
+from bngraph.torch.collectives import group_to_sync
+from bngraph.torch.dispatch import run
+from bngraph.torch.evaluation import widest_dtype
+from bngraph.torch.stock_calls import BATCH_NORM, autocast, laid_out, ordinary_batch_norm
+from bngraph.torch.subclassing import ORIGINALS, Converted
+
+
+def leaf_call(module: nn.Module, *inputs: Any) -> Any:
+    """`torch.fx` keeps only the layers of `torch.nn` whole, unless a layer records itself."""
+    tracer = inputs[0].tracer
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), inputs, {})
+
+
+def normalize(layer: _BatchNorm, input: Tensor, following: str = "plain", *residual: Tensor) -> Any:
+    """A batch norm layer's forward, with the `relu` or `add_relu` that follows it."""
+    layer._check_input_dim(input)  # type: ignore[no-untyped-call]
+    training, group = layer.training, None
+    if isinstance(layer, nn.SyncBatchNorm):
+        layer._check_non_zero_input_channels(input)  # type: ignore[no-untyped-call]
+        group = group_to_sync(layer.process_group) if training else None
+    # A module finds its tensors by way of a failed look-up, which takes a microsecond each.
+    buffers, parameters = layer._buffers, layer._parameters
+    weight = parameters["weight"] if "weight" in parameters else layer.weight
+    bias = parameters["bias"] if "bias" in parameters else layer.bias
+    mean = var = counter = None
+    if layer.track_running_stats or not training:
+        mean = buffers["running_mean"] if "running_mean" in buffers else layer.running_mean
+        var = buffers["running_var"] if "running_var" in buffers else layer.running_var
+        counter = buffers.get("num_batches_tracked") if training else None
+    from_batch, tensors = (
+        bool(training) or (mean is None and var is None),
+        (weight, bias, mean, var),
+    )
+    if group is not None or ordinary_batch_norm(input, tensors, from_batch, layer.eps):
+        x = laid_out(autocast("batch_norm", input))
+        arguments = (x, *tensors, *residual, layer.eps, _momentum(layer.momentum, counter))
+        try:
+            return run(BATCH_NORM[following, from_batch], arguments, (), group, counter)[0]
+        except (ArrayError, OptionError, ShapeError):
+            if group is not None:
+                raise
+    output = _by_pytorch(layer, input, counter)
+    return output if following == "plain" else torch.relu(sum(residual, output))
+
+
+def _momentum(momentum: float | None, counter: Tensor | None) -> float | Tensor:
+    if momentum is not None or counter is None:
+        return 0.0 if momentum is None else momentum
+    # A tensor, because reading the counter would wait for the device and break a compiled graph.
+    return (counter + 1).to(widest_dtype(counter.device)).reciprocal()
+
+
+def _by_pytorch(layer: _BatchNorm, input: Tensor, counter: Tensor | None) -> Tensor:
+    if counter is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return _BatchNorm.forward(layer, input)
+    before = counter.clone()
+    try:
+        return _BatchNorm.forward(layer, input)
+    except Exception:
+        # PyTorch counts a batch before it checks it.
+        counter.copy_(before)
+        raise
+
+
+class BatchNorm(Converted, _BatchNorm):
+    """What the batch norms share."""
+
+    def forward(self, input: Tensor) -> Any:
+        return leaf_call(self, input) if isinstance(input, Proxy) else normalize(self, input)
+
+
+class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
+    """As `torch.nn.BatchNorm1d`."""
+
+
+class BatchNorm2d(BatchNorm, nn.BatchNorm2d):
+    """As `torch.nn.BatchNorm2d`."""
+
+
+class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
+    """As `torch.nn.BatchNorm3d`."""
+
+
+class SyncBatchNorm(BatchNorm, nn.SyncBatchNorm):
+    """As `torch.nn.SyncBatchNorm`, on any device: the batch norm rule with its batch sharded."""
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """Synchronises every batch norm. Unlike PyTorch's, it keeps hooks and fusion."""
+        from bngraph.torch.conversion import synchronize
+
+        return synchronize(module, process_group)
+
+
+class InstanceNorm(Converted, _InstanceNorm):
+    """What the instance norms share."""
+
+    def forward(self, input: Tensor) -> Any:
+        return leaf_call(self, input) if isinstance(input, Proxy) else super().forward(input)
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        return functional.instance_norm(
+            input,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            self.training or not self.track_running_stats,
+            self.momentum or 0.0,
+            self.eps,
+        )
+
+
+class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d):
+    """As `torch.nn.InstanceNorm1d`."""
+
+
+class InstanceNorm2d(InstanceNorm, nn.InstanceNorm2d):
+    """As `torch.nn.InstanceNorm2d`."""
+
+
+class InstanceNorm3d(InstanceNorm, nn.InstanceNorm3d):
+    """As `torch.nn.InstanceNorm3d`."""
+
+
+class GroupNorm(Converted, nn.GroupNorm):
+    """As `torch.nn.GroupNorm`."""
+
+    def forward(self, input: Tensor) -> Any:
+        if isinstance(input, Proxy):
+            return leaf_call(self, input)
+        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class LayerNorm(Converted, nn.LayerNorm):
+    """As `torch.nn.LayerNorm`."""
+
+    def forward(self, input: Tensor) -> Any:
+        if isinstance(input, Proxy):
+            return leaf_call(self, input)
+        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Converted, nn.RMSNorm):
+    """As `torch.nn.RMSNorm`."""
+
+    def forward(self, x: Tensor) -> Any:
+        if isinstance(x, Proxy):
+            return leaf_call(self, x)
+        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+DROP_INS: dict[type[nn.Module], type[Converted]] = {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
+    nn.InstanceNorm1d: InstanceNorm1d,
+    nn.InstanceNorm2d: InstanceNorm2d,
+    nn.InstanceNorm3d: InstanceNorm3d,
+    nn.GroupNorm: GroupNorm,
+    nn.LayerNorm: LayerNorm,
+    nn.RMSNorm: RMSNorm,
+    _BatchNorm: BatchNorm,
+    _InstanceNorm: InstanceNorm,
+}
+ORIGINALS.update({drop_in: stock for stock, drop_in in DROP_INS.items()})

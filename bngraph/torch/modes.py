@@ -1,0 +1,73 @@
+"""A rule with its options fixed, under a name that operators and compiled graphs can carry."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from bngraph.graph.definition import Options, Rule
+from bngraph.graph.node import walk
+from bngraph.graph.patterns import is_run
+from bngraph.graph.trace import Trace
+from bngraph.schedule.arrays import Form
+from bngraph.schedule.setting import Setting
+from bngraph.schedule.sharding_setting import ShardedSetting
+
+MODES: dict[str, "Mode"] = {}
+
+
+class Mode:
+    """Its arguments are the rule's inputs and then its floats, in the order of `names`.
+
+    Each call gives the lengths of `open_axis`. A call with a process group shards `batch_axis`.
+    """
+
+    def __init__(
+        self, rule: Rule, given: Mapping[str, Any], open_axis: str | None, batch_axis: str | None
+    ) -> None:
+        self.rule, self.given = rule, dict(given)
+        self.open_axis, self.batch_axis = open_axis, batch_axis
+        self.options = rule.options(given)
+        self.trace = trace = rule.trace(self.options.switches)
+        self.names = (*trace.inputs, *trace.floats)
+        roles = [each.role for each in trace.signature.inputs.values()]
+        self.state_slots = tuple(slot for slot, role in enumerate(roles) if role == "state")
+        self.key = f"{rule.name}_{_digest(trace, self.options, open_axis, batch_axis)}"
+        self.prepared: dict[Any, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return mode_of, (self.rule, self.given, self.open_axis, self.batch_axis)
+
+    def setting(self, forms: Mapping[str, Form], lengths: Sequence[int], sharded: bool) -> Setting:
+        """With symbolic shapes, the rule's requirements are left to the call that runs."""
+        options = self.options
+        if self.open_axis:
+            assert is_run(self.open_axis) or len(lengths) == 1
+            options = replace(options, sizes={**options.sizes, self.open_axis: tuple(lengths)})
+        inputs = {name: form for name, form in forms.items() if name in self.trace.inputs}
+        shapes = (lengths, *(form.shape for form in inputs.values()))
+        checked = all(isinstance(length, int) for shape in shapes for length in shape)
+        if sharded and self.batch_axis:
+            return ShardedSetting(self.trace, options, inputs, self.batch_axis, checked=checked)
+        return Setting(self.trace, options, inputs, checked=checked)
+
+
+def mode_of(
+    rule: Rule,
+    given: Mapping[str, Any],
+    open_axis: str | None = None,
+    batch_axis: str | None = None,
+) -> Mode:
+    mode = Mode(rule, given, open_axis, batch_axis)
+    return MODES.setdefault(mode.key, mode)
+
+
+def _digest(trace: Trace, *options: object) -> str:
+    """The same in every process, and new when the rule is edited: compilers cache by it."""
+    conditions = [each.condition for each in trace.requirements]
+    roots = [*trace.outputs.values(), *trace.updates.values(), *conditions]
+    numbers = {node: number for number, node in enumerate(walk(roots))}
+    graph = [(repr(node), [numbers[arg] for arg in node.args]) for node in numbers]
+    ends = [numbers[root] for root in roots], list(trace.updates), trace.returns_tuple
+    text = repr((graph, ends, trace.signature, options))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,0 +1,236 @@
+"""Records one module's own forward as calls, with guards that say when the record still holds.
+
+`torch.fx` would fix whatever the forward reads at that moment: `self.training`, a random number,
+the absence of a hook. Here every function that it calls is recorded and called again, every
+attribute that it reads is guarded, and whatever is neither makes the forward `Untraceable`.
+"""
+
+import builtins
+import dis
+import inspect
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules import module as global_hooks
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from bngraph.torch.steps import (
+    Attribute,
+    Path,
+    StandIn,
+    Step,
+    Untraceable,
+    Value,
+    is_constant,
+    meaning_of,
+    record,
+)
+from bngraph.torch.subclassing import ORIGINALS
+
+_PURE_BUILTINS = ("range", "len", "enumerate", "zip", "reversed", "getattr", "int", "float", "sum")
+_SIDE_EFFECTS = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT", "MATCH")
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+
+
+def is_quiet(module: Any, expected: type) -> bool:
+    """Whether calling `module` does what the forward of `expected` does, and nothing more."""
+    return type(module) is expected and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or global_hooks._global_forward_hooks
+        or global_hooks._global_forward_pre_hooks
+        or global_hooks._global_backward_hooks
+        or global_hooks._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def _is_equal(value: Any, expected: Any) -> bool:
+    return type(value) is type(expected) and bool(value == expected)
+
+
+def _is_instance(value: Any, expected: type) -> bool:
+    return isinstance(value, expected)
+
+
+def _has_children(module: Any, expected: tuple[str, ...]) -> bool:
+    return tuple(module._modules) == expected
+
+
+def _lacks_own(module: Any, name: str) -> bool:
+    return name not in module.__dict__
+
+
+def look_up(value: Any, path: Path) -> Any:
+    for name in path:
+        value = (
+            value._modules[name] if name in value._modules else getattr(value, name, Untraceable)
+        )
+    return value
+
+
+class Guard(NamedTuple):
+    path: Path
+    test: Callable[[Any, Any], bool]
+    expected: Any
+
+
+class Recording:
+    """The forward of `module` on its required arguments, with every `training` flag as given."""
+
+    def __init__(self, module: nn.Module, forward: Any, training: bool) -> None:
+        self.module, self.training = module, training
+        self.guards: list[Guard] = []
+        parameters = list(inspect.signature(forward, follow_wrapped=False).parameters.values())[1:]
+        if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
+            raise Untraceable("it takes *args or **kwargs")
+        self.steps = [Step(None) for each in parameters if each.default is each.empty]
+        arguments = [Value(self.steps, step) for step in self.steps]
+        self.arity = len(arguments)
+        self.returned = meaning_of(self.rebound(forward)(_Module(self, ()), *arguments))
+
+    def guard(self, path: Path, test: Callable[[Any, Any], bool], expected: Any) -> None:
+        """Guards run in order, so a module's comes before those of its attributes."""
+        guard, weakest = Guard(path, test, expected), Guard(path, _is_instance, nn.Module)
+        if guard in self.guards or (guard == weakest and any(g.path == path for g in self.guards)):
+            return
+        if test is is_quiet and weakest in self.guards:
+            self.guards[self.guards.index(weakest)] = guard
+        else:
+            self.guards.append(guard)
+
+    def rebound(self, function: Any) -> Callable[..., Any]:
+        """`function`, seeing stand-ins for all that lies outside it."""
+        if not isinstance(function, FunctionType):
+            raise Untraceable("it is not a Python function")
+        _check_code(function.__code__)
+        if not is_constant(
+            (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        ):
+            raise Untraceable("a default argument of it can change")
+        free = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        cells = tuple(CellType(_outside(self.steps, n, cell.cell_contents)) for n, cell in free)
+        scope = _Globals(self.steps, function.__globals__)
+        copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy
+
+    def read(self, owner: Path, name: str) -> Any:
+        path = (*owner, name)
+        value = self.training if name == "training" else look_up(self.module, path)
+        if isinstance(value, nn.Module):
+            self.guard(path, _is_instance, nn.Module)
+            return _Module(self, path)
+        if isinstance(value, MethodType) and value.__self__ is self.module and not owner:
+            self.guard(owner, _lacks_own, name)
+            return MethodType(self.rebound(value.__func__), _Module(self, ()))
+        if value is Untraceable or is_constant(value) or _is_function(value):
+            self.guard(path, _is_equal, value)
+            if value is Untraceable:
+                raise AttributeError(name)
+            return value if is_constant(value) else StandIn(self.steps, value)
+        self.guard(path, _is_instance, torch.Tensor if torch.is_tensor(value) else type(value))
+        return record(self.steps, getattr, _Module(self, owner), name)
+
+
+def _is_function(value: object) -> bool:
+    return inspect.isfunction(value) or inspect.isbuiltin(value)
+
+
+class _Module(StandIn):
+    def __init__(self, recording: Recording, path: Path) -> None:
+        super().__init__(recording.steps, Attribute(path))
+        self.__recording, self.__path = recording, path
+        self.__real = look_up(recording.module, path)
+
+    def __getattr__(self, name: str) -> Any:
+        return self.__recording.read(self.__path, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        real, kind = self.__real, type(self.__real)
+        plain = ORIGINALS.get(kind, kind) is nn.Sequential and len(args) == 1 and not kwargs
+        if not (plain and len(real) and isinstance(real[-1], _BatchNorm)):
+            return super().__call__(*args, **kwargs)
+        # Its last layer may fuse with what follows it here.
+        self.__recording.guard(self.__path, is_quiet, kind)
+        (value,) = args
+        for child in self:
+            value = child(value)
+        return value
+
+    def __children(self) -> list[Any]:
+        kind = type(self.__real)
+        methods = ("__iter__", "__len__", "__getitem__")
+        if not any(all(getattr(kind, m, 0) is getattr(c, m) for m in methods) for c in _CONTAINERS):
+            raise Untraceable(f"it looks into a {kind.__name__}")
+        names = tuple(self.__real._modules)
+        self.__recording.guard(self.__path, _has_children, names)
+        return [self.__recording.read(self.__path, name) for name in names]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__children())
+
+    def __len__(self) -> int:  # type: ignore[override]
+        return len(self.__children())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__children()[index]
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        self.__recording.guard(self.__path, _is_instance, type(self.__real))
+        return bool(len(self)) if hasattr(type(self.__real), "__len__") else bool(self.__real)
+
+
+class _Outside(StandIn):
+    """A Python module, a class or a function."""
+
+    def __getattr__(self, name: str) -> Any:
+        return _outside(self._stand_in_steps, name, getattr(self._stand_in_for, name))
+
+
+def _outside(steps: list[Step], name: str, value: Any) -> Any:
+    if isinstance(value, torch.dtype | torch.memory_format):
+        return value
+    if isinstance(value, ModuleType | type) or inspect.isroutine(value):
+        return _Outside(steps, value)
+    raise Untraceable(f"it reads {name}, which can change")
+
+
+class _Globals(dict[str, Any]):
+    def __init__(self, steps: list[Step], real: dict[str, Any]) -> None:
+        self.steps, self.real = steps, real
+
+    def __missing__(self, name: str) -> Any:
+        if name in self.real:
+            return _outside(self.steps, name, self.real[name])
+        if name in _PURE_BUILTINS:
+            return getattr(builtins, name)
+        raise Untraceable(f"it uses {name}")
+
+
+def _check_code(code: CodeType) -> None:
+    """Refuses what no stand-in can notice."""
+    instructions = list(dis.get_instructions(code))
+    if any(each.opname.startswith(_SIDE_EFFECTS) for each in instructions):
+        raise Untraceable("it sets an attribute or a global, imports, or matches a pattern")
+    if any(each.opname == "PUSH_EXC_INFO" for each in instructions):
+        raise Untraceable("it has a `with` or a `try`")
+    if any(
+        each.opname == "STORE_DEREF" and each.argval in code.co_freevars for each in instructions
+    ):
+        raise Untraceable("it sets a nonlocal variable")
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    for owner, tested, test in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        # A stand-in is never `None`, so only an argument or a guarded attribute may be tested.
+        guarded = tested.opname == "LOAD_ATTR" and owner.argval == "self"
+        argument = tested.opname.startswith("LOAD_FAST") and tested.argval in arguments
+        if test.opname == "IS_OP" or (test.opname.endswith("_NONE") and not (guarded or argument)):
+            raise Untraceable("it tests the identity of a computed value")
+    for nested in code.co_consts:
+        if isinstance(nested, CodeType):
+            _check_code(nested)

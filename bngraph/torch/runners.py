@@ -1,0 +1,113 @@
+"""What runs a call on tensors: generated kernels on CUDA, and PyTorch operations elsewhere."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bngraph.backends.execution import Runner, prepare
+from bngraph.backends.libraries.pytorch import torch_cuda_library
+from bngraph.schedule.arrays import Call, Form, Storage
+from bngraph.torch.evaluation import Space, Tape, widest_dtype
+
+
+def form_of(tensor: Tensor) -> Form:
+    return Form(tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch."))
+
+
+def dtype_of(form: Form, device: torch.device) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, form.dtype)
+    return widest_dtype(device) if dtype is torch.float64 else dtype
+
+
+def allocate(form: Form, device: torch.device) -> Tensor:
+    return torch.empty_strided(
+        form.shape, form.strides, dtype=dtype_of(form, device), device=device
+    )
+
+
+def view_of(storage: Storage, space: Space) -> tuple[list[int], list[int]]:
+    """The shape and strides that give an array the dimensions of `space`."""
+    axes = {axis for axis, _ in storage.strides}
+    return space.shape(axes), [storage.strides.get(dim, 0) for dim in space.dims]
+
+
+class OperationsRunner:
+    """A call as PyTorch operations, outside autograd."""
+
+    def __init__(self, call: Call, device: torch.device) -> None:
+        self.call, self.device = call, device
+        self.packed: dict[str, Storage] = {}
+        self.space = Space(call.lengths, call.dtype, device)
+        self.views = {name: view_of(each, self.space) for name, each in call.storage.items()}
+        program = call.program
+        self.tape = Tape((result.node for result in program.results), set(program.given.values()))
+        self.read = {
+            name: node
+            for name, node in program.given.items()
+            if node in self.tape.roots or any(node in step.args for step, _ in self.tape.steps)
+        }
+        # A value that is new, and is not needed twice, can be handed out without a copy.
+        self.new = {
+            result.name
+            for result in program.results
+            if result.node not in self.read.values() and self.tape.roots.count(result.node) == 1
+        }
+
+    def __call__(self, given: Mapping[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
+        known = {node: self._load(name, given[name]) for name, node in self.read.items()}
+        values = self.tape(known, self.space, reuse=True)
+        results, overwrites = {}, []
+        for result, value in zip(self.call.program.results, values, strict=True):
+            name = result.name
+            if name in self.call.forms:
+                results[name] = self._stored(name, value)
+            else:
+                overwrites.append((name, value if name in self.new else self._copied(value)))
+        for name, value in overwrites:
+            # Like a kernel, PyTorch's own batch norm leaves the version of its state alone.
+            self._fill(given[name].data, name, value)
+        return results
+
+    def _load(self, name: str, value: Any) -> Any:
+        if name not in self.views:
+            return value
+        view = value.as_strided(*self.views[name])
+        narrow = view.is_floating_point() and view.itemsize < self.space.element.itemsize
+        return view.to(self.space.element) if narrow else view
+
+    def _copied(self, value: Any) -> Any:
+        return value.clone() if isinstance(value, Tensor) else value
+
+    def _stored(self, name: str, value: Any) -> Tensor:
+        form = self.call.forms[name]
+        if name in self.new and isinstance(value, Tensor) and self._lies_as(name, value):
+            # Detached, because autograd forbids changing a custom function's view in place.
+            typed = value.to(dtype_of(form, self.device))
+            return typed.as_strided(form.shape, form.strides).detach()
+        return self._fill(allocate(form, self.device), name, value)
+
+    def _lies_as(self, name: str, value: Tensor) -> bool:
+        shape, strides = self.views[name]
+        steps = zip(shape, strides, value.stride(), strict=True)
+        return list(value.shape) == shape and all(n == 1 or a == b for n, a, b in steps)
+
+    def _fill(self, target: Tensor, name: str, value: Any) -> Tensor:
+        view = target.as_strided(*self.views[name])
+        view.copy_(value) if isinstance(value, Tensor) else view.fill_(value)
+        return target
+
+
+def _kernel_runner(call: Call, device: torch.device) -> Runner:
+    return prepare(call, torch_cuda_library(device.index))
+
+
+# The device types that have kernels. AMD's GPUs call themselves "cuda" too.
+KERNEL_RUNNERS: dict[str, Callable[[Call, torch.device], Runner]] = (
+    {} if torch.version.hip else {"cuda": _kernel_runner}
+)
+
+
+def runner_for(call: Call, device: torch.device) -> Runner:
+    return KERNEL_RUNNERS.get(device.type, OperationsRunner)(call, device)
