@@ -38,7 +38,7 @@ class Guards:
             if self._hazards(factors) - self._hazards(gates):
                 selected = conjunction(gates)
                 count = sum_over(selected, axes & selected.axes)
-                return term * atoms.of_node(apply("gt", count, 0), gate=True)
+                term *= atoms.of_node(apply("gt", count, 0), gate=True)
         return term
 
     def _selection(self, symbol: sympy.Symbol) -> tuple[list[Node], Axes]:
@@ -46,12 +46,13 @@ class Guards:
         total = self.totals.get(symbol)
         if total is None or not total.body:
             return [], frozenset()
-        first, *others = (self.atoms.gates(term) for term in terms(total.body))
-        gates = [g for g in first if g in self._selects and all(g in other for other in others)]
-        for inner in self.atoms.symbols(total.body) if not gates and not others else ():
-            if (found := self._selection(inner))[0]:
-                return found[0], found[1] | total.axes
-        return gates, total.axes
+        selections, axes = [], total.axes
+        for term in terms(total.body):
+            gates = [gate for gate in self.atoms.gates(term) if gate in self._selects]
+            for inner_gates, inner_axes in map(self._selection, self.atoms.powers(term)):
+                gates, axes = gates or inner_gates, axes | inner_axes
+            selections.append(gates)
+        return [gate for gate in selections[0] if all(gate in each for each in selections)], axes
 
     def _hazards(self, roots: list[Node]) -> set[Node]:
         """What could make `roots` NaN: a divisor, a logarithm's or root's operand, or padding."""

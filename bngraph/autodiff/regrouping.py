@@ -8,6 +8,8 @@ import sympy
 
 from bngraph.autodiff.polynomials import Atoms, Polynomial, Total, common_powers, monomial, terms
 
+_TERMS_READ_PER_PRODUCT = 6
+
 
 class Regrouping:
     """Results, and the definition of each sum that they need, rewritten in place."""
@@ -61,6 +63,7 @@ class Regrouping:
         """p * sum(f) + q * sum(g) = sum(p * f + q * g), where the two are never used apart."""
         uses: dict[sympy.Symbol, dict[int, list[Polynomial]]] = {s: {} for s in self.totals}
         for index, polynomial in enumerate(self._polynomials()):
+            self.atoms.budget.spend(len(terms(polynomial)) // _TERMS_READ_PER_PRODUCT)
             for term in terms(polynomial):
                 for symbol in self.atoms.powers(term):
                     if symbol in uses:
