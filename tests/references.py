@@ -207,8 +207,12 @@ def modes(rule):
     return [dict(zip(switches, setting, strict=True)) for setting in settings]
 
 
+def mode_id(rule, switches):
+    return "-".join([rule, *(f"{name}={value}" for name, value in switches.items())])
+
+
 MODES = [(rule, switches) for rule in FORWARDS for switches in modes(rule)]
-MODE_IDS = ["-".join([rule, *(f"{k}={v}" for k, v in mode.items())]) for rule, mode in MODES]
+MODE_IDS = [mode_id(*mode) for mode in MODES]
 
 
 @dataclass(frozen=True)
@@ -258,7 +262,7 @@ def sample(rule, switches=None, *, shape=(6, 4, 3, 5), seed=0, trailing=1, **siz
         **{name: rng.normal(size=parameter_shape) for name in ("scale", "bias", "running_mean")},
         **{name: rng.uniform(0.5, 2, parameter_shape) for name in ("running_var", "running_std")},
     }
-    arrays["mask"].flat[:2] = True
+    arrays["mask"].reshape(-1)[:2] = True
     inputs = {each.name: arrays[each.name] for each in _parameters(rule) if each.name in arrays}
     floats = {} if rule == "softmax" else {"eps": 0.3}
     if "running_mean" in inputs:
