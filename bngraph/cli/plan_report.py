@@ -105,8 +105,10 @@ def _kernel_lines(kernel: dict[str, Any]) -> list[str]:
     work = ["merges the blocks' partial sums"]
     if kernel["sweeps"]:
         work = [f"{_counted(kernel['sweeps'], 'sweep')} with {kernel['vector_bytes']}-byte loads"]
-    if kernel["on_chip"] is not None:
-        work.append(f"{kernel['on_chip']:.0%} of the data stays on chip")
+    if kernel["on_chip"] == 1:
+        work.append("all data stays on chip")
+    elif kernel["on_chip"] is not None:
+        work.append(f"{kernel['on_chip']:.0%} stays on chip, and the rest is read again")
     if kernel["barrier"]:
         work.append(f"groups of {kernel['blocks_per_slab']} blocks meet at a barrier")
     return [

@@ -1,7 +1,7 @@
 """Predicts a launch's time from its bytes, its waves of tiles, and the device's properties.
 
-The constants are fitted to timings of a prototype of this kernel, with the same tilings, on an
-H200. `tests/schedule/test_cost.py` holds that data and repeats the fit's check.
+The constants are fitted to timings of a prototype with the same tilings, on an H200.
+`python -m tests.schedule.measured_plans` repeats the fit.
 """
 
 import math
@@ -9,37 +9,56 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bngraph.schedule.arrays import VECTOR_BYTES
 from bngraph.schedule.device import Device
 from bngraph.schedule.launch import Launch
 from bngraph.schedule.tiling import blocks_per_sm, folded_rows
 
 _SECTOR_BYTES = 32
+# Not fitted. An SM issues 128 threads' instructions a cycle, at about 1.7 GHz.
+_INSTRUCTIONS_PER_MICROSECOND = 128 * 1700
+_LATENCY = 0.5
+# A second read counts on L2, which other work may take, so it must win by more than noise; and
+# by more than the model's error, unless reading once would take more barriers.
+_REREADING, _NEEDLESS_REREADING = 1.03, 1.12
 
 
 class Constants(NamedTuple):
-    """Times are in microseconds."""
-
-    launch: float = 1.5
     # The share of the datasheet's bandwidth that a stream reaches.
-    streaming: float = 0.85
+    streaming: float
     # One SM's most, as a multiple of an even share of the bandwidth.
-    sm_peak: float = 1.5
-    # Bytes that each separate piece of memory costs beyond its length, linearly and squared.
-    piece: float = 4.0
-    short_piece: float = 800.0
+    sm_peak: float
+    # What each separate piece of memory costs beyond its length, in bytes and in bytes squared.
+    piece: float
+    short_piece: float
     # The share of L2 that keeps data for a second read, and such a read's cost against DRAM's.
-    cache_share: float = 0.4
-    cache_cost: float = 0.4
-    tile: float = 1.0
-    fold: float = 0.1
-    barrier: float = 1.0
-    exchange: float = 0.05
-    batch: float = 0.1
-    # How well blocks on one SM hide each other's waits: the exponent of their number.
-    overlap: float = 0.7
+    cache_share: float
+    cache_cost: float
+    # Microseconds of waiting: for each tile, which covers the launch, and for each of its stages.
+    tile: float
+    fold: float
+    barrier: float
+    exchange: float
+    # Blocks that do not wait for each other hide each other's waits. These are the exponents of
+    # how many such there are on the device, and on one SM.
+    drift: float
+    overlap: float
 
 
-FITTED = Constants()
+FITTED = Constants(
+    streaming=0.792,
+    sm_peak=1.64,
+    piece=8.24,
+    short_piece=595,
+    cache_share=0.869,
+    cache_cost=0.762,
+    tile=3.78,
+    fold=0.142,
+    barrier=0.457,
+    exchange=0.0428,
+    drift=0.179,
+    overlap=0.0858,
+)
 
 
 @dataclass(frozen=True)
@@ -53,12 +72,18 @@ class Load:
     tiles: int
     blocks: int
     blocks_per_sm: int
+    # The blocks that wait for each other.
+    together: int
     stages: int
     # The totals that a thread merges within its block, and among the blocks at a barrier.
     folded: float
     exchanged: float
     # The round trips to memory that a thread waits out, one after another, in each tile.
     batches: int
+    # Those that the first tile starts with: vectors under 16 bytes are not parked in the background.
+    opening_batches: int
+    # Over all the threads of one tile.
+    instructions: int
 
 
 def microseconds(load: Load, device: Device, k: Constants = FITTED) -> float:
@@ -77,17 +102,21 @@ def microseconds(load: Load, device: Device, k: Constants = FITTED) -> float:
     transfer = 0.0
     for count, tiles in ((waves - 1, at_once), (1, last)):
         busiest = -(-tiles // device.sm_count) * device.sm_count / k.sm_peak
-        transfer += count * max(tiles, busiest) * moved / load.tiles / rate
+        issuing = -(-tiles // device.sm_count) * load.instructions / _INSTRUCTIONS_PER_MICROSECOND
+        transfer += count * max(max(tiles, busiest) * moved / load.tiles / rate, issuing)
 
-    wait = k.tile + load.stages * k.fold * load.folded + k.batch * load.batches
+    wait = k.tile + load.stages * k.fold * load.folded
     if load.exchanged:
         wait += load.stages * (k.barrier + k.exchange * load.exchanged)
-    waiting = wait * (1 + (waves - 1) / float(sharing**k.overlap))
+    apart = max(at_once // load.together, 1)
+    hiding = float(min(sharing, apart) ** k.overlap * min(apart, device.sm_count) ** k.drift)
+    waiting = wait * (1 + (waves - 1) / hiding)
+    waiting += load.opening_batches * _LATENCY
     # However much overlaps, a thread cannot beat the latency of its own loads.
-    return k.launch + max(transfer + waiting, waves * (load.batches + 1) * _LATENCY)
-
-
-_LATENCY = 0.5
+    time = max(transfer + waiting, waves * (load.batches + 1) * _LATENCY)
+    if load.again_bytes:
+        time *= _REREADING if load.exchanged else _NEEDLESS_REREADING
+    return time
 
 
 def load_of(launch: Launch, sizes: Mapping[str, int], device: Device) -> Load:
@@ -112,7 +141,8 @@ def load_of(launch: Launch, sizes: Mapping[str, int], device: Device) -> Load:
     entries = folded_rows(shape, geometry.columns) * shape.slots * geometry.lanes
     gathered = launch.parts * shape.slab_cells / shape.threads
     streamed = tiling.steps - (tiling.keep if launch.parked else 0)
-    batches = -(-streamed // demands.batch) * len(sweeps)
+    batches = sum(-(-streamed // demands.batches[level]) for level in sweeps)
+    narrow = geometry.vector * geometry.item_bytes < VECTOR_BYTES
     return Load(
         first_bytes=first,
         again_bytes=again,
@@ -120,8 +150,11 @@ def load_of(launch: Launch, sizes: Mapping[str, int], device: Device) -> Load:
         tiles=tiling.tiles,
         blocks=tiling.blocks,
         blocks_per_sm=blocks_per_sm(shape.threads, tiling.shared_bytes, demands, device),
+        together=tiling.parts if tiling.barrier else 1,
         stages=sum(level < len(group.stages) for level in sweeps),
         folded=entries / shape.threads + geometry.lanes - 1,
         exchanged=gathered if tiling.barrier else 0,
+        instructions=tiling.steps * shape.threads * sum(demands.instructions[at] for at in sweeps),
+        opening_batches=-(-tiling.keep // 8) if narrow and launch.parked else 0,
         batches=math.ceil(gathered / 4) if launch.phase == "merge" else batches,
     )

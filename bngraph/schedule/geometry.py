@@ -74,7 +74,7 @@ class Geometry:
 
 
 def repeat_marker(name: str) -> str:
-    """A made-up array, whose offset is 0 in just one of the cells that share an element of `name`."""
+    """A made-up array, whose offset is 0 in one of the cells that share an element of `name`."""
     return f"#repeat {name}"
 
 

@@ -47,7 +47,7 @@ class Precision:
         cells, roots = set(group.coefficients(level)), group.sweep_roots(level)
         nodes = [node for node in walk(roots, stop=cells) if node not in cells]
         split = {n: small for n in nodes if (small := self._large_addend(n, level, cells))}
-        # A small value is in float64 wherever it is per cell, so one that decides a tie is here too.
+        # A small value is float64 wherever it is per cell, so one that decides a tie is here too.
         exact = [node for node in nodes if node in group.exact and node.axes < group.domain]
         wide = set(walk([*exact, *split.values()], stop=cells)) - cells
 

@@ -59,7 +59,8 @@ def _cost(node: Node, full_size: bool, in_memory: bool) -> int:
     """Bits moved. A value that is not in memory already is written as well as read."""
     elements: int = _TYPICAL_LENGTH ** len(node.axes)
     if in_memory:
-        return elements * (8 if node.boolean else 32) if node.axes else 0
+        # Inputs are halves as often as floats, while a computed value is saved as a float.
+        return elements * (8 if node.boolean else 24) if node.axes else 0
     if node.boolean:
         return 2 * elements * (1 if full_size else 8)
     return 2 * elements * (32 if full_size else 64)

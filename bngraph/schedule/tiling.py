@@ -16,6 +16,8 @@ _RESERVED_SHARED = 1024  # what the driver keeps of each block's shared memory
 # A float32 total takes at most about this many additions, which bounds its rounding error.
 _LONGEST_WALK = 2048
 _MOST_BLOCKS = 1 << 20
+# No tiling with fewer has been timed, and latency is hard to hide with them.
+_FEWEST_THREADS_PER_SM = 480
 
 
 class SharedLayout(NamedTuple):
@@ -57,6 +59,7 @@ class Tiling:
     barrier: bool
     layout: SharedLayout
     shared_bytes: int
+    buffers: int = 1
 
     @property
     def tiles(self) -> int:
@@ -130,10 +133,10 @@ def tilings(geometry: Geometry, demands: Demands, device: Device) -> Iterator[Ti
     sizes = [threads for threads in (512, 256, 128) if threads <= demands.most_threads]
     for shape in dict.fromkeys(s for threads in sizes for s in _block_shapes(geometry, threads)):
         layout = shared_layout(shape, geometry, demands)
-        most = blocks_per_sm(shape.threads, 0, demands, device)
+        most = blocks_per_sm(shape.threads, layout.parked, demands, device)
         for per_sm in dict.fromkeys((most, most * 3 // 4, most // 2)):
-            if per_sm:
-                share = (device.shared_per_sm // per_sm - _RESERVED_SHARED) // 256 * 256
+            if per_sm and (per_sm == most or per_sm * shape.threads >= _FEWEST_THREADS_PER_SM):
+                share = (device.shared_per_sm // per_sm - _RESERVED_SHARED) // 128 * 128
                 room = min(share, device.shared_per_block) - layout.parked
                 if room >= 0:
                     resident = per_sm * device.sm_count
@@ -163,14 +166,16 @@ def _divisions(
             blocks = min(slabs, resident // parts) * parts
         else:
             blocks = min(slabs, resident if keep else max(_MOST_BLOCKS // parts, 1)) * parts
-        if demands.column_steps:
-            keep, blocks = steps, max(min(slabs, resident), -(-slabs // _LONGEST_WALK))
         shared = layout.parked + keep * step_bytes
         return Tiling(shape, slabs, parts, steps, keep, blocks, barrier, layout, shared)
 
     if demands.column_steps:
         if alone <= demands.column_steps and (alone <= fits or not step_bytes):
-            yield tiling(1, barrier=False)
+            blocks = max(min(slabs, resident), -(-slabs // _LONGEST_WALK))
+            # Registers keep these tiles small, which often leaves room to fetch the next one early.
+            buffers = 2 if 2 * alone <= fits else 1
+            shared = layout.parked + buffers * alone * step_bytes
+            yield Tiling(shape, slabs, 1, alone, alone, blocks, False, layout, shared, buffers)
         return
     fewest = max(-(-alone // _LONGEST_WALK), 1)
     filling = max(resident // slabs, fewest)

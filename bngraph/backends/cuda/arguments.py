@@ -112,7 +112,7 @@ class Arguments:
         return f"{self._offsets[strides]}{{args}}"
 
     def _terms(self, owner: str, name: str, index: str, extents: Sequence[Extent]) -> list[str]:
-        """Each extent adds its jump every time that those within it wrap, so no remainder is taken."""
+        """An extent adds its jump each time that those within it wrap: no remainder is taken."""
         terms, within, covered = [], 1, 0
         for at in reversed(range(len(extents))):
             stride = extents[at].strides[name]
@@ -150,13 +150,14 @@ def _words(values: Sequence[int]) -> bytes:
 def _tiling_words(launch: Launch) -> list[int]:
     """In the order of `bn::Tiling`."""
     geometry, tiling, shape = launch.geometry, launch.tiling, launch.tiling.shape
-    team = min(WARP, 1 << (shape.threads // shape.slab_cells).bit_length() - 1)
+    team_bits = min(WARP, shape.threads // shape.slab_cells).bit_length() - 1
     across = parked_threads(shape)
     return [
         *(geometry.cells, geometry.width, geometry.walk, geometry.nested),
         *(tiling.slabs, shape.slab_cells, shape.slots, shape.rows),
         *(tiling.parts, launch.parts, tiling.steps, tiling.keep),
-        *(folded_rows(shape, geometry.columns), team, across, across * launch.demands.parked_bytes),
+        *(tiling.buffers, across, across * launch.demands.parked_bytes),
+        *(folded_rows(shape, geometry.columns), team_bits),
         *tiling.layout,
         *divisor_words(geometry.width, 32),
     ]

@@ -7,6 +7,9 @@ namespace bn {
 
 constexpr unsigned WARP = 32;
 constexpr unsigned COUNTER_STRIDE = 32;  // words, so that each barrier has a cache line to itself
+// Past this many bytes for each thread, a second barrier is cheaper than that every block reads
+// all of its slab's partials. Estimated from L2's bandwidth, and not measured.
+constexpr unsigned MOST_GATHERED = 256;
 
 template <class Real, int N>
 struct Totals {
@@ -47,25 +50,36 @@ BN_INLINE void merge_in_warp(Totals (&totals)[N], unsigned low, unsigned high) {
   }
 }
 
+template <class Totals>
+constexpr int IN_FLIGHT_OF = sizeof(Totals) > 32 ? 1 : sizeof(Totals) > 16 ? 2 : 4;
+
+// Merges every `stride`-th entry from `first` on, with several loads in flight.
+template <class Sweep, int IN_FLIGHT, class Entry>
+BN_INLINE auto merged_entries(unsigned first, unsigned stride, unsigned count, Entry entry) {
+  typename Sweep::Totals total = Sweep::empty();
+#pragma unroll 1
+  for (; first < count; first += IN_FLIGHT * stride) {
+    // Every entry is loaded: one that might stay unset would be kept alive across the sweeps.
+    typename Sweep::Totals entries[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) entries[i] = entry(min(first + i * stride, count - 1));
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i)
+      if (first + i * stride < count) total = Sweep::merged(total, entries[i]);
+  }
+  return total;
+}
+
 // A team of threads merges `count` entries for each cell, and its leader delivers the result.
 template <class Sweep, int IN_FLIGHT, class Tile, class Entry, class Deliver>
 BN_INLINE void gather(const Tile& tile, unsigned count, Entry entry, Deliver deliver) {
   using Totals = typename Sweep::Totals;
-  unsigned team = tile.tiling.team;
-  while (team >= 2 * count) team /= 2;
-  const unsigned cell = threadIdx.x / team, member = threadIdx.x & (team - 1);
+  unsigned bits = tile.tiling.team_bits;
+  while (1u << bits >= 2 * count) --bits;
+  const unsigned team = 1u << bits, cell = threadIdx.x >> bits, member = threadIdx.x & (team - 1);
   const bool present = tile.has_cell(cell);
-  Totals total[1] = {Sweep::empty()};
-#pragma unroll 1
-  for (unsigned first = member; present && first < count; first += IN_FLIGHT * team) {
-    Totals entries[IN_FLIGHT];
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; ++i)
-      if (first + i * team < count) entries[i] = entry(cell, first + i * team);
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; ++i)
-      if (first + i * team < count) total[0] = Sweep::merged(total[0], entries[i]);
-  }
+  Totals total[1] = {merged_entries<Sweep, IN_FLIGHT>(
+      member, team, present ? count : 0, [&](unsigned i) { return entry(cell, i); })};
   merge_in_warp<Sweep>(total, 1, team);
   if (present && member == 0) deliver(cell, total[0]);
 }
@@ -104,32 +118,67 @@ BN_INLINE void fold_block(const Tile<Form>& tile, Totals (&own)[Form::LANES], To
     for (int lane = 0; lane < Form::LANES; ++lane) scratch[lane * lane_stride + entry] = own[lane];
   }
   __syncthreads();
-  const auto from_scratch = [&](unsigned cell, unsigned i) {
-    const unsigned row = Form::COLUMNS ? tiling.by_width.into(i) : i;
-    const unsigned column = cell * width + i - row * width;
+  const auto at = [&](unsigned row, unsigned column) -> Totals& {
     return scratch[column % Form::LANES * lane_stride + row * slots + column / Form::LANES];
   };
-  gather<Sweep, 1>(tile, unsigned(tiling.folded_rows) * width, from_scratch, deliver);
+  unsigned rows_left = tiling.folded_rows;
+  if (Form::COLUMNS && width > WARP && rows_left > 1) {
+    // Wide cells are few, and so are their teams. The whole block merges the rows first.
+#pragma unroll 1
+    for (unsigned column = threadIdx.x; column < slots * Form::LANES; column += blockDim.x)
+      at(0, column) =
+          merged_entries<Sweep, 1>(0, 1, rows_left, [&](unsigned row) { return at(row, column); });
+    rows_left = 1;
+    __syncthreads();
+  }
+  const auto from_scratch = [&](unsigned cell, unsigned i) {
+    const unsigned row = Form::COLUMNS ? tiling.by_width.into(i) : i;
+    return at(row, cell * width + i - row * width);
+  };
+  gather<Sweep, 1>(tile, rows_left * width, from_scratch, deliver);
 }
 
 // Leaves each cell's totals in shared memory, from the partials of the blocks that shared it.
 template <class Sweep, class Form, class Totals>
 BN_INLINE void fold_partials(const Tile<Form>& tile, const Totals* partials) {
-  constexpr int IN_FLIGHT = sizeof(Totals) > 32 ? 1 : sizeof(Totals) > 16 ? 2 : 4;
   const unsigned sharers = tile.tiling.sharers;
   const Totals* of_slab = partials + u64(tile.first_cell(tile.slab)) * sharers;
-  gather<Sweep, IN_FLIGHT * (Form::COLUMNS ? 2 : 1)>(
+  gather<Sweep, IN_FLIGHT_OF<Totals> * (Form::COLUMNS ? 2 : 1)>(
       tile, sharers,
       [&](unsigned cell, unsigned i) { return Totals::received(of_slab + cell * sharers + i); },
       [&](unsigned cell, const Totals& total) { tile.template totals<Sweep>(cell) = total; });
 }
 
-// Only a cooperative launch has several parts here, so all the blocks that meet are resident.
+// Deals the slab's cells out to the warps of all its blocks. Each merges a cell's partials into
+// the first of them, which no other warp reads before the next barrier.
 template <class Sweep, class Tile, class Totals>
-BN_INLINE void exchange(const Tile& tile, const Totals* partials, unsigned* counters) {
-  const unsigned parts = tile.tiling.parts;
-  if (parts > 1) {
-    meet(counters + blockIdx.x / parts * COUNTER_STRIDE, parts);
+BN_INLINE void condense(const Tile& tile, Totals* of_slab) {
+  const unsigned parts = tile.tiling.parts, lane = threadIdx.x % WARP;
+#pragma unroll 1
+  for (unsigned cell = threadIdx.x / WARP * parts + tile.part; tile.has_cell(cell);
+       cell += blockDim.x / WARP * parts) {
+    Totals* own = of_slab + cell * parts;
+    Totals total[1] = {merged_entries<Sweep, IN_FLIGHT_OF<Totals>>(
+        lane, WARP, parts, [&](unsigned i) { return Totals::received(own + i); })};
+    merge_in_warp<Sweep>(total, 1, WARP);
+    if (lane == 0) total[0].send(own);
+  }
+}
+
+// Only a cooperative launch has several parts here, so all the blocks that meet are resident.
+template <class Sweep, class Form, class Totals>
+BN_INLINE void exchange(const Tile<Form>& tile, Totals* partials, unsigned* counters) {
+  const unsigned parts = tile.tiling.parts, cells = tile.tiling.slab_cells;
+  if (parts == 1) return;
+  unsigned* counter = counters + blockIdx.x / parts * COUNTER_STRIDE;
+  meet(counter, parts);
+  if (Form::COLUMNS && parts * cells * unsigned(sizeof(Totals)) > MOST_GATHERED * blockDim.x) {
+    Totals* of_slab = partials + u64(tile.first_cell(tile.slab)) * parts;
+    condense<Sweep>(tile, of_slab);
+    meet(counter, parts);
+    if (tile.owns_cell())
+      tile.template totals<Sweep>(threadIdx.x) = Totals::received(of_slab + threadIdx.x * parts);
+  } else {
     fold_partials<Sweep>(tile, partials);
   }
 }

@@ -88,8 +88,7 @@ class _KernelWriter:
             f"using Real = {self.sweeps[0].real};",
             f"using Index = {index};",
             f"static constexpr bool COLUMNS = {str(geometry.columns).lower()};",
-            f"static constexpr int VECTOR = {geometry.vector}, LANES = {geometry.lanes}, "
-            f"BATCH = {demands.batch};",
+            f"static constexpr int VECTOR = {geometry.vector}, LANES = {geometry.lanes};",
             f"static constexpr int COLUMN_SUMS = {len(self.group.column_sums)}, "
             f"COLUMN_STEPS = {demands.column_steps};",
         ]
@@ -108,7 +107,7 @@ class _KernelWriter:
         if launch.sweeps:
             lines.append(f"bn::ColumnSums<Form> sums[{launch.demands.column_steps or 1}] = {{}};")
         if launch.parked:
-            lines.append("bn::park_first_tile<Parking>(args, tile);")
+            lines.append("bn::park_tile<Parking>(args, tile, tile.slab);")
         lines += braces("for (; tile.remains(); tile.advance())", self._tile())
         lines += [
             f"bn::store_share(tile, sums, {at}, {self.args.pointer(store.name)});"
@@ -123,7 +122,7 @@ class _KernelWriter:
         rounds = group.rounds_under([*shared, *stored])
         shared += [each.term for step in rounds for each in step.accumulators]
         lines = self._load_cell_inputs(shared, "owns_cell")
-        # State that is updated in place is among these, and only the thread that writes it reads it.
+        # State that is updated in place is among these: only the thread that writes it reads it.
         lines += self._load_cell_inputs(stored, "writes_cell")
         if launch.phase == "merge":
             lines += self._merge()
@@ -233,7 +232,7 @@ class _KernelWriter:
         return braces("if (tile.owns_cell())", lines + writing)
 
     def _printer(self, roots: Sequence[Node]) -> Printer:
-        """For per-cell arithmetic, in double. It starts by fetching the totals that `roots` read."""
+        """For per-cell arithmetic, in double. It first fetches the totals that `roots` read."""
         leaves: dict[Node, Value] = {}
         fetched: dict[SweepSource, str] = {}
         for node in walk(roots):

@@ -13,37 +13,47 @@ struct ColumnSums {
   typename Form::Real of[Form::COLUMN_SUMS ? Form::COLUMN_SUMS : 1][Form::VECTOR];
 };
 
-template <class Parking, class Arguments, class Tile>
-BN_INLINE void park_first_tile(const Arguments& args, const Tile& tile) {
-  const int kept = min(int(tile.tiling.keep), tile.steps(tile.slab));
-#pragma unroll 2
+// Pieces under 16 bytes pass through registers, so unrolling keeps several of them in flight.
+template <class Parking, class Arguments, class Form>
+BN_INLINE void park_tile(const Arguments& args, const Tile<Form>& tile, typename Form::Index slab,
+                         int buffer = 0) {
+  constexpr int UNROLLED = Form::COLUMN_STEPS ? 1 : Parking::NARROW ? 8 : 2;
+  const int kept = min(int(tile.tiling.keep), tile.steps(slab));
+#pragma unroll UNROLLED
   for (int step = 0; step < kept; ++step)
-    Parking::park(args, tile.place(tile.slab, step), tile.parked(step));
+    Parking::park(args, tile.place(slab, step), tile.parked(buffer + step));
 }
 
 template <class Sweep, class Parking, class Form, class Arguments>
 struct Sweeper {
   using Totals = typename Sweep::Totals;
-  static constexpr int BATCH = Form::BATCH, LANES = Form::LANES;
+  static constexpr int BATCH = Sweep::BATCH, LANES = Form::LANES;
   // A few vectors are summed afresh and then merged. That keeps a pivot that is an outlier from
   // spoiling more than 16 elements, and shortens the chain of additions.
   static constexpr bool AFRESH = Totals::FIELDS && (Sweep::PIVOTS || !Form::COLUMNS);
   static constexpr int FEW = 16 * LANES / Form::VECTOR < BATCH ? 16 * LANES / Form::VECTOR : BATCH;
+  // Where each lane has totals of its own, its 16 elements take several batches.
+  static constexpr int RUN = AFRESH && LANES > 1 && 16 * LANES / Form::VECTOR > BATCH ? 16 : BATCH;
 
   const Arguments& args;
   const Tile<Form>& tile;
   Totals (&totals)[LANES];
   ColumnSums<Form>* sums;
   typename Sweep::Coefficients cells[LANES];
+  Totals fresh[LANES];
 
   BN_INLINE void run() {
     const int steps = tile.steps(tile.slab);
     if constexpr (Sweep::COEFFICIENTS) read_coefficients(steps);
     if constexpr (Form::COLUMN_STEPS > 0) {
-      if (Parking::USED && Sweep::LEVEL == 0) wait_parked();
+      if (Parking::USED && Sweep::LEVEL == 0) {
+        wait_parked();
+        if (tile.two_buffers())
+          park_tile<Parking>(args, tile, tile.slab + tile.slab_stride, tile.next_buffer());
+      }
 #pragma unroll
       for (int step = 0; step < Form::COLUMN_STEPS; step += BATCH)
-        if (step < steps) batch(step, 1, steps - step, Parking::USED);
+        if (step < steps) batch(step, 1, step, steps - step, Parking::USED);
     } else {
       const int kept = Parking::USED ? min(int(tile.tiling.keep), steps) : 0;
       // The streamed vectors go first, which gives the parked ones time to arrive.
@@ -51,10 +61,11 @@ struct Sweeper {
       for (int on_chip = 0; on_chip <= Parking::USED; ++on_chip) {
         if (on_chip && Sweep::LEVEL == 0) wait_parked();
         const int low = on_chip ? 0 : kept, high = on_chip ? kept : steps;
+        if (RUN > BATCH) restart();
 #pragma unroll 1
         for (int done = 0; done < high - low; done += BATCH) {
-          if (Sweep::LEVEL % 2) batch(high - 1 - done, -1, high - low - done, on_chip);
-          else batch(low + done, 1, high - low - done, on_chip);
+          if (Sweep::LEVEL % 2) batch(high - 1 - done, -1, done, high - low - done, on_chip);
+          else batch(low + done, 1, done, high - low - done, on_chip);
         }
       }
     }
@@ -74,29 +85,36 @@ struct Sweeper {
     if (!Totals::FIELDS) __syncthreads();
   }
 
+  BN_INLINE void restart() {
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) fresh[lane] = AFRESH ? Sweep::empty() : totals[lane];
+  }
+
   // All of a batch's loads are issued before the first is used.
-  BN_INLINE void batch(int first, int direction, int left, bool on_chip) {
-    typename Sweep::Inputs inputs[BATCH];
+  BN_INLINE void batch(int first, int direction, int done, int left, bool on_chip) {
+    // Zeroed, because ptxas keeps a register that may stay unset alive through the whole kernel.
+    typename Sweep::Inputs inputs[BATCH] = {};
     if (on_chip) load<true>(inputs, first, direction, left);
     else load<false>(inputs, first, direction, left);
 #pragma unroll
     for (int start = 0; start < BATCH; start += FEW) {
       if (start > 0 && start >= left) break;
-      Totals fresh[LANES];
-#pragma unroll
-      for (int lane = 0; lane < LANES; ++lane) fresh[lane] = AFRESH ? Sweep::empty() : totals[lane];
+      if (RUN == BATCH) restart();
+      const bool opens = RUN == BATCH || done % RUN == 0;
 #pragma unroll
       for (int i = start; i < start + FEW; ++i) {
         const int step = first + i * direction;
         if (i == start || i < left)
-          Sweep::compute(args, tile.place(tile.slab, step), inputs[i], cells, fresh, i == start,
-                         sums[Form::COLUMN_STEPS ? step : 0]);
+          Sweep::compute(args, tile.place(tile.slab, step), inputs[i], cells, fresh,
+                         opens && i == start, sums[Form::COLUMN_STEPS ? step : 0]);
       }
+      if (RUN > BATCH && left > BATCH && (done + BATCH) % RUN) break;
 #pragma unroll
       for (int lane = 0; lane < LANES; ++lane)
         totals[lane] = AFRESH ? Sweep::merged(totals[lane], fresh[lane]) : fresh[lane];
+      if (RUN > BATCH) restart();
     }
-    if (Sweep::LAST && on_chip) refill(first, direction, left);
+    if (Sweep::LAST && on_chip && !tile.two_buffers()) refill(first, direction, left);
   }
 
   template <bool ON_CHIP>
@@ -105,7 +123,7 @@ struct Sweeper {
     for (int i = 0; i < BATCH; ++i) {
       const int step = first + i * direction;
       if (i == 0 || i < left)
-        inputs[i].load(args, tile.place(tile.slab, step), tile.parked(step), ON_CHIP);
+        inputs[i].load(args, tile.place(tile.slab, step), tile.parked(tile.buffer + step), ON_CHIP);
     }
   }
 

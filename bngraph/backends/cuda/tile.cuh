@@ -19,7 +19,9 @@ struct Tiling {
   u64 slabs, slab_cells, slots, rows;
   // `parts` blocks of this launch share a slab. A merge gathers the totals of `sharers` blocks.
   u64 parts, sharers, steps, keep;
-  u64 folded_rows, team, parked_threads, parked_step_bytes;
+  // With two buffers, a tile's vectors arrive while the tile before it is at work.
+  u64 buffers, parked_threads, parked_step_bytes;
+  u64 folded_rows, team_bits;
   // Byte offsets into shared memory, whose start is scratch space.
   u64 totals, totals_stride, coefficients, terms, parked;
   Divisor by_width;
@@ -47,6 +49,8 @@ struct Tile {
   unsigned slot, part, slab_stride;
   Index slab, first_walked;
   int own_steps;
+  // The first step of the buffer that this tile's vectors are parked in.
+  int buffer = 0;
 
   BN_INLINE explicit Tile(const Tiling& tiling) : tiling(tiling) {
     const unsigned slots = tiling.slots, rows = tiling.rows, parts = tiling.parts;
@@ -62,7 +66,13 @@ struct Tile {
   }
 
   BN_INLINE bool remains() const { return slab < Index(tiling.slabs); }
-  BN_INLINE void advance() { slab += slab_stride; }
+  BN_INLINE bool two_buffers() const { return Form::COLUMN_STEPS && tiling.buffers == 2; }
+  BN_INLINE int next_buffer() const { return two_buffers() ? int(tiling.keep) - buffer : 0; }
+
+  BN_INLINE void advance() {
+    slab += slab_stride;
+    buffer = next_buffer();
+  }
 
   BN_INLINE Index width() const { return Form::COLUMNS ? Index(tiling.width) : 1; }
   BN_INLINE Index first_cell(Index of_slab) const { return of_slab * Index(tiling.slab_cells); }
