@@ -43,11 +43,13 @@ class Counterexample(_Record):
     actual: Any
     # The smallest circumstance that shows the fault, such as "dy is transposed".
     condition: str = ""
+    # The forward's inputs that the function does not take, from which `inputs` were computed.
+    forward_inputs: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class OutputReport(_Record):
-    """`diagnosis` says what is wrong with a refuted output, or what stopped a tested one's proof."""
+    """`diagnosis` says what is wrong with a refuted output, or what stopped its proof."""
 
     verdict: Verdict
     diagnosis: str = ""

@@ -41,7 +41,8 @@ def _details(output: OutputReport) -> Iterator[str]:
 def _counterexample(example: Counterexample) -> Iterator[str]:
     circumstance = f", where {example.condition}" if example.condition else ""
     yield f"counterexample for {example.output}, at shape {example.shape}{circumstance}"
-    rows = {**example.inputs, "expected": example.expected, "actual": example.actual}
+    rows = {**example.forward_inputs, **example.inputs}
+    rows |= {"expected": example.expected, "actual": example.actual}
     width = max(map(len, rows))
     for name, value in rows.items():
         yield f"  {name:<{width}}  {_values(value)}"

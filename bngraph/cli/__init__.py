@@ -9,6 +9,7 @@ from bngraph.cli.derive_command import derive
 from bngraph.cli.plan_command import plan
 from bngraph.cli.rules_command import rules
 from bngraph.cli.run_command import run
+from bngraph.cli.verify_command import verify
 from bngraph.errors import Error
 
 BAD_INPUT = 2
@@ -30,6 +31,7 @@ app.command()(rules)
 app.command()(derive)
 app.command()(plan)
 app.command()(run)
+app.command()(verify)
 app.command()(bench)
 
 

@@ -111,8 +111,9 @@ def _comparison(ring: Ring, operand: Polynomial) -> Polynomial:
     leading = Fraction(operand[max(operand)])
     body = dict(scaled(operand, 1 / leading))
     threshold = -body.pop((), 0)
-    kind = "above" if leading > 0 else "below"
-    return variable(ring.atom(kind, (frozen(body), threshold), ring.axes(body), boolean=True))
+    kind = "above" if leading > 0 or not ring.ties else "below"
+    test = variable(ring.atom(kind, (frozen(body), threshold), ring.axes(body), boolean=True))
+    return test if leading > 0 or ring.ties else subtract(ONE, test)
 
 
 def is_zero(ring: Ring, polynomial: Polynomial) -> bool:

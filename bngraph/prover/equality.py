@@ -25,6 +25,7 @@ class Prover:
 
     A proof holds over the reals, for all sizes from 1 up, wherever both sides are defined. Nodes in
     `opaque` stand for arbitrary values over their axes. Inputs in `positive` are assumed to be so.
+    With `ties=False`, a proof holds only where no two values that are compared are equal.
     Each question may form `budget` terms; what earlier questions expanded is free.
     """
 
@@ -33,12 +34,13 @@ class Prover:
         opaque: Iterable[Node] = (),
         *,
         positive: Iterable[Node] = (),
+        ties: bool = True,
         budget: int = DEFAULT_BUDGET,
     ) -> None:
-        self.budget = budget
+        self.budget, self._ties = budget, ties
         self._opaque = frozenset(node for node in opaque if node.args)
         self._positive = frozenset(positive)
-        self._expansion = Expansion(self._opaque, self._positive, ())
+        self._expansion = Expansion(self._opaque, self._positive, (), ties)
         self._too_large: set[Node] = set()
         self._lock = threading.Lock()
 
@@ -60,14 +62,14 @@ class Prover:
             opaque = self._opaque | {node for node in shared if node.args}
             if opaque == self._opaque:
                 return outcome
-            coarse = self._attempt(Expansion(opaque, self._positive, ()), left, right)
+            coarse = self._attempt(Expansion(opaque, self._positive, (), self._ties), left, right)
             return coarse if coarse is Outcome.PROVED else outcome
 
     def _attempt(self, expansion: Expansion, left: Node, right: Node) -> Outcome:
         expansion.survey((left, right))
         first, second = expansion.divisors[left], expansion.divisors[right]
         if escaped := (first.escaped | second.escaped) - first.nonzero - second.nonzero:
-            expansion = Expansion(expansion.opaque, self._positive, escaped)
+            expansion = Expansion(expansion.opaque, self._positive, escaped, self._ties)
             expansion.survey((left, right))
         remembered = self._too_large if expansion is self._expansion else set()
         expansion.ring.remaining = self.budget

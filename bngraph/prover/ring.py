@@ -124,7 +124,8 @@ def frozen(polynomial: Polynomial) -> tuple[tuple[Monomial, Number], ...]:
 class Ring:
     """The atoms of one prover. They are numbered as they appear, so nothing depends on hashing."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, ties: bool = True) -> None:
+        self.ties = ties
         self.atoms: list[Atom] = []
         self.pivots: dict[int, Pivot] = {}
         self.remaining = 0

@@ -1,0 +1,136 @@
+"""Hands NumPy's values to a function as arrays of its own library, and takes its results back."""
+
+import importlib
+import importlib.util
+import inspect
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, ModuleType
+from typing import Any, Literal
+
+import numpy as np
+
+from bngraph.errors import BackendError
+from bngraph.graph.evaluation import Array
+
+Strides = Literal["dense", "transposed", "channels last", "sliced", "stride 0"]
+_JUNK = 7.0
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How arguments lie in memory. Those not in `strides` are dense."""
+
+    dtype: str = "float64"
+    device: str = "cpu"
+    strides: Mapping[str, Strides] = field(default_factory=dict)
+
+
+def numpy_type(dtype: str) -> Any:
+    return importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else np.dtype(dtype)
+
+
+def rounded(array: Array, dtype: str) -> Array:
+    with np.errstate(over="ignore"):
+        return array if array.dtype == bool else array.astype(numpy_type(dtype)).astype(np.float64)
+
+
+def _element_strides(shape: tuple[int, ...], kind: Strides) -> list[int]:
+    positions = list(range(len(shape)))
+    order = {"transposed": positions[::-1], "channels last": [0, *positions[2:], 1]}
+    strides, step = [0] * len(shape), 2 if kind == "sliced" else 1
+    for position in reversed(order.get(kind, positions)):
+        strides[position] = 0 if kind == "stride 0" and position == 0 else step
+        step *= shape[position] + (kind == "sliced")
+    return strides
+
+
+def to_library(array: Array, library: str, dtype: str, device: str, kind: Strides) -> Any:
+    """Gaps in memory hold junk, and a kernel that ignores the strides stays inside the buffer."""
+    strides = _element_strides(array.shape, kind)
+    span = 1 + sum((length - 1) * step for length, step in zip(array.shape, strides, strict=True))
+    dtype = "bool" if array.dtype == bool else dtype
+    memory = np.full(max(span, math.prod(array.shape)), _JUNK, array.dtype)
+    _strided(np, memory, array.shape, strides)[...] = array
+    if library == "torch":
+        torch = importlib.import_module("torch")
+        moved = torch.from_numpy(memory).to(device, getattr(torch, dtype))
+        return moved.as_strided(array.shape, strides)
+    module = importlib.import_module(library)
+    with np.errstate(over="ignore"):
+        view = _strided(
+            module, module.asarray(memory.astype(numpy_type(dtype))), array.shape, strides
+        )
+    if kind == "stride 0" and module is np:
+        view.flags.writeable = False
+    return view
+
+
+def _strided(module: Any, memory: Any, shape: tuple[int, ...], strides: list[int]) -> Any:
+    in_bytes = tuple(step * memory.itemsize for step in strides)
+    return module.ndarray(
+        shape, memory.dtype, memory if module is np else memory.data, strides=in_bytes
+    )
+
+
+def to_numpy(array: Any) -> Array:
+    """A float64 copy on the host."""
+    if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
+        array = array.detach().double().cpu().numpy()
+    elif isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        array = array.get()
+    return np.array(array, np.float64)
+
+
+def likely_libraries(functions: Iterable[Any], device: str) -> list[str]:
+    """The array libraries to try: those that the code names, then those that its file imports."""
+    named = [name for function in functions for name in _libraries_named(function)]
+    # Code that uses only methods names no library.
+    choices = ["numpy", "torch"] if device == "cpu" else ["torch", "cupy"]
+    ranked = dict.fromkeys([name for name in named if name in choices] or choices)
+    return [name for name in ranked if importlib.util.find_spec(name)]
+
+
+def _libraries_named(function: Any) -> Iterator[str]:
+    plain = _unwrapped(function)
+    scope, used = getattr(plain, "__globals__", {}), names_used(function)
+    hints = " ".join(map(str, getattr(plain, "__annotations__", {}).values()))
+    if "Tensor" in hints or {"torch", "save_for_backward", "saved_tensors"} & set(used):
+        yield "torch"
+    for value in [*(scope.get(name) for name in used), *scope.values()]:
+        home = value.__name__ if isinstance(value, ModuleType) else type(value).__module__
+        yield home.partition(".")[0]
+
+
+def _unwrapped(function: Any) -> Any:
+    return inspect.unwrap(getattr(function, "func", function))
+
+
+def names_used(function: Any) -> list[str]:
+    """The globals and attributes that a function's code mentions."""
+    code = getattr(_unwrapped(function), "__code__", None)
+    return list(_names_in(code)) if code else []
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def check_device(library: str, device: str) -> None:
+    if device == "cpu":
+        return
+    try:
+        module = importlib.import_module(library)
+        found = module.cuda.device_count() if library == "torch" else module.cuda.is_available()
+    except (ImportError, RuntimeError):
+        found = False
+    if not found:
+        raise BackendError(
+            f"--device {device} needs a GPU, and {library} finds none: use --device cpu to run "
+            "the same checks on the CPU"
+        )

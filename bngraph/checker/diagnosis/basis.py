@@ -1,0 +1,286 @@
+"""Writes a gradient as a sum of products of the forward's own values, so that terms can be compared.
+
+`x - mean` and the statistics are symbols, and all else is multiplied out. One random sample tells
+which values coincide and which sums vanish.
+"""
+
+import operator
+from fractions import Fraction
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+import sympy
+
+from bngraph.checker.axes import exact
+from bngraph.checker.proof import count_clamps
+from bngraph.checker.samples import Sample
+from bngraph.graph.evaluation import Array, evaluate
+from bngraph.graph.node import ONE, ZERO, Axes, Node, apply, const, rebuild, size, sum_over, walk
+
+Polynomial: TypeAlias = Any
+Symbol: TypeAlias = Any
+
+_MOST_TERMS = 200
+_BUDGET = 4000
+_HALF = sympy.Rational(1, 2)
+_ROOTS = {"sqrt": _HALF, "norm_root": _HALF, "rsqrt": -_HALF}
+
+
+class TooLargeError(Exception):
+    """The expansion would be too long to read, or to finish."""
+
+
+def terms(polynomial: Polynomial) -> list[Polynomial]:
+    return [] if polynomial == 0 else sorted(sympy.Add.make_args(polynomial), key=_reading_order)
+
+
+def _reading_order(term: Polynomial) -> tuple[int, str]:
+    return len(powers(term)), str(sorted(symbol.name for symbol in powers(term)))
+
+
+def powers(term: Polynomial) -> dict[Symbol, Any]:
+    pairs = (factor.as_base_exp() for factor in sympy.Mul.make_args(term))
+    return dict(sorted(((b, e) for b, e in pairs if b.is_Symbol), key=lambda pair: pair[0].name))
+
+
+class Basis:
+    def __init__(self, probe: Sample) -> None:
+        self.reference, self.sizes = probe.reference, probe.sizes
+        self.nodes: dict[Symbol, Node] = {}
+        # What a symbol is the sum of; and what it equals, if it carries a root or a division.
+        self.sums: dict[Symbol, tuple[Polynomial, Axes]] = {}
+        self.bases: dict[Symbol, Polynomial] = {}
+        self.origins: dict[Symbol, Node] = {}
+        # The sums of forward values that turned out to be zero.
+        self.vanishing: list[Node] = []
+        self._values, self._budget = probe.by_node, _BUDGET
+        self._symbols: dict[object, Symbol] = {}
+        self._expanded: dict[Node, Polynomial] = {}
+        self._settled: dict[Node, Polynomial] = {}
+        self._solved: dict[Symbol, Polynomial] = {}
+        self._roots: dict[Symbol, tuple[Node, Any]] = {}
+        self._own = walk([*self.reference.forward, *self.reference.gradients.values()])
+        self._landmarks = [n for n in self._own if n.boolean or n in self.reference.labels]
+        self._cotangents = {each.node for each in self.reference.having("cotangent").values()}
+        self._adopt_forward()
+
+    def value(self, node: Node) -> Array:
+        new = [each for each in walk([node], stop=self._values) if each not in self._values]
+        self._values.update(zip(new, evaluate(new, self._values, self.sizes), strict=True))
+        return self._values[node]
+
+    def coincide(self, left: Node, right: Node) -> bool:
+        with np.errstate(all="ignore"):
+            first, second = 1.0 * self.value(left), 1.0 * self.value(right)
+            return bool((np.abs(first - second) <= 1e-10 * (1 + np.abs(second))).all())
+
+    def has_cotangent(self, polynomial: Polynomial) -> bool:
+        nodes = walk(self.nodes[symbol] for symbol in polynomial.free_symbols)
+        return not self._cotangents.isdisjoint(nodes)
+
+    def is_count(self, symbol: Symbol) -> bool:
+        return all(node.op != "input" for node in walk([self.nodes[symbol]]))
+
+    def _adopt_forward(self) -> None:
+        reference = self.reference
+        for name, number in reference.fixed_floats.items():
+            self._settled[reference.sources[name].node] = sympy.Rational(exact(number))
+        self._settled |= {clamp: self(clamp.args[0]) for clamp in count_clamps(self._own)}
+        summed = set(walk(node for node in reference.forward if node.is_reduction))
+        for node in reference.forward:
+            named = node in reference.labels and bool(node.args)
+            if node.op == "div" and node.args[0].op == "sum":
+                self._name(node, [s for s in powers(self(node)) if self.nodes[s].op == "sum"][-1:])
+            elif node.op in ("add", "sub") and node.axes == reference.first.node.axes:
+                centres = node.op == "sub" and node.args[1].axes < node.axes
+                if centres or (named and node in summed):
+                    self._name(node, [s for s in self(node).free_symbols if self._is_data(s)])
+            elif named and node.op == "div":
+                self._name(node, [s for s in powers(self(node)) if self.nodes[s].op == "exp"])
+            if named and len(root := powers(self(node))) == 1 and self(node).as_coeff_Mul()[0] == 1:
+                ((base, exponent),) = root.items()
+                if base in self.bases and (base not in self._roots or exponent < 0):
+                    self._roots[base] = node, exponent
+
+    def _is_data(self, symbol: Symbol) -> bool:
+        node = self.nodes[symbol]
+        return node.axes == self.reference.first.node.axes and node.op in ("input", "add", "sub")
+
+    def _name(self, node: Node, choices: list[Symbol]) -> None:
+        """Makes `node` a symbol, and writes one of `choices` in terms of it from now on."""
+        polynomial = self(node)
+        for old in sorted(choices, key=lambda symbol: symbol.name):
+            slope = polynomial.coeff(old)
+            rest = sympy.expand(polynomial - slope * old)
+            if len(terms(slope)) == 1 and old not in rest.free_symbols:
+                new = self._symbol(node, node)
+                solution = {old: sympy.expand((new - rest) / slope)}
+                self._solved = {s: self.replaced(p, solution) for s, p in self._solved.items()}
+                self._settled = {n: self.replaced(p, solution) for n, p in self._settled.items()}
+                self._solved |= solution
+                self._settled[node], self._expanded = new, {}
+                return
+
+    def replaced(self, polynomial: Polynomial, replacements: dict[Symbol, Any]) -> Polynomial:
+        return sympy.expand(polynomial.xreplace(replacements))
+
+    def _symbol(self, key: object, node: Node) -> Symbol:
+        if key not in self._symbols:
+            self._symbols[key] = sympy.Symbol(f"t{len(self._symbols):04}", positive=True)
+            self.nodes[self._symbols[key]] = node
+        return self._symbols[key]
+
+    def _atom(self, node: Node) -> Polynomial:
+        symbol = self._symbol(node, node)
+        return self._solved.get(symbol, symbol)
+
+    def __call__(self, root: Node) -> Polynomial:
+        known = self._expanded | self._settled
+        for node in walk([root], stop=known):
+            if node not in self._expanded:
+                self._expanded[node] = known[node] if node in known else self._expand(node)
+        return self._expanded[root]
+
+    def _expand(self, node: Node) -> Polynomial:
+        if node.op == "const":
+            return sympy.Rational(node.attr)
+        if node.op == "size":
+            return sympy.Mul(*(self._atom(size([axis])) for axis in sorted(node.attr)))
+        if node.op in ("eq", "ne") and np.ptp(1 * self.value(node)) == 0:
+            return sympy.Integer(int(self.value(node).all()))
+        if node.args and node not in self._own:
+            for landmark in (each for each in self._landmarks if each.axes == node.axes):
+                if self.coincide(node, landmark) and landmark.boolean == node.boolean:
+                    return self(landmark)
+                if node.boolean and landmark.boolean and self.coincide(1 - node, landmark):
+                    return 1 - self(landmark)
+        return self._combine(node, [self._expanded[arg] for arg in node.args])
+
+    def _combine(self, node: Node, operands: list[Polynomial]) -> Polynomial:
+        op = node.op
+        if op in ("add", "sub", "neg"):
+            return getattr(operator, op)(*operands)
+        if op in ("mul", "and"):
+            return self.times(*operands)
+        if op == "div":
+            return self.times(operands[0], self._power(operands[1], sympy.Integer(-1), node))
+        if op in _ROOTS or (op == "pow" and operands[1].is_Rational):
+            return self._power(operands[0], _ROOTS.get(op) or operands[1], node)
+        if op == "sum":
+            return sympy.Add(*(self._total(term, node.attr) for term in terms(operands[0])))
+        if op == "not":
+            return 1 - operands[0]
+        if op == "where":
+            return operands[2] + self.times(operands[0], operands[1] - operands[2])
+        if op == "relu":
+            return self.times(self(apply("gt", node.args[0], ZERO)), operands[0])
+        if op == "stop_gradient" and node not in self.reference.labels:
+            return operands[0]
+        own = node in self._own or not node.args
+        return self._atom(node if own else rebuild(node, map(self.node, operands)))
+
+    def times(self, left: Polynomial, right: Polynomial) -> Polynomial:
+        products = [a * b for a in sympy.Add.make_args(left) for b in sympy.Add.make_args(right)]
+        self._budget -= len(products)
+        if len(products) > _MOST_TERMS or self._budget < 0:
+            raise TooLargeError
+        return sympy.Add(*map(self._with_plain_gates, products))
+
+    def _with_plain_gates(self, term: Polynomial) -> Polynomial:
+        gates = {s**e: s for s, e in powers(term).items() if e > 1 and self.nodes[s].boolean}
+        return term.xreplace(gates) if gates else term
+
+    def _power(self, operand: Polynomial, exponent: Any, origin: Node) -> Polynomial:
+        if operand == 0 or abs(exponent) > 16:
+            raise TooLargeError
+        if exponent.is_Integer and exponent >= 0:
+            return reduce(self.times, [operand] * int(exponent), sympy.S.One)
+        if not operand.is_Add and (exponent.is_Integer or operand.as_coeff_Mul()[0] > 0):
+            return operand**exponent
+        base = self._symbol(("base", operand), self.node(operand))
+        self.bases[base] = operand
+        self.origins.setdefault(base, origin)
+        return base**exponent
+
+    def _total(self, term: Polynomial, axes: Axes) -> Polynomial:
+        inside = {s: e for s, e in powers(term).items() if self.nodes[s].axes & axes}
+        body = sympy.Mul(*(symbol**exponent for symbol, exponent in inside.items()))
+        present = axes & self.node(body).axes
+        outside = self.times(term / body, self(size(axes - present)))
+        inner = [s for s, exponent in inside.items() if s in self.sums and exponent == 1]
+        if len(inner) == 1 and not self.sums[inner[0]][1] & (
+            self.node(body / inner[0]).axes | axes
+        ):
+            summand, more = self.sums[inner[0]]
+            return self.times(outside, self._total(body / inner[0] * summand, present | more))
+        if not present:
+            return outside
+        total = sum_over(self.node(body), present)
+        if not self.has_cotangent(body) and self.coincide(total, ZERO):
+            self.vanishing += [total] * (total not in self.vanishing)
+            return sympy.S.Zero
+        self.sums[self._symbol(total, total)] = body, present
+        return self.times(outside, self._atom(total))
+
+    def node(self, polynomial: Polynomial) -> Node:
+        """The graph of a polynomial, arranged to read well."""
+        total = ZERO
+        for term in sorted(terms(polynomial), key=lambda each: self._place(each)):
+            negative = term.could_extract_minus_sign()
+            part = self._product(-term if negative else term)
+            total = total + part if not negative else -part if total is ZERO else total - part
+        return total
+
+    def _place(self, term: Polynomial) -> tuple[bool, bool]:
+        scalar = not any(self.nodes[symbol].axes for symbol in powers(term))
+        return term.could_extract_minus_sign(), scalar
+
+    def _product(self, term: Polynomial) -> Node:
+        factors = dict(self._factor(symbol, exponent) for symbol, exponent in powers(term).items())
+        for total in [node for node in factors if node.op == "sum" and factors[node] == 1]:
+            counts = [size([axis]) for axis in total.attr]
+            if all(factors.get(count, 0) <= -1 for count in counts):
+                factors |= {count: factors[count] + 1 for count in counts}
+                factors[total / size(total.attr)] = factors.pop(total)
+        for sign in (1, -1):
+            counts = [
+                node for node, power in factors.items() if node.op == "size" and power == sign
+            ]
+            factors = {node: power for node, power in factors.items() if node not in counts}
+            factors |= {size(a for count in counts for a in count.attr): sign} if counts else {}
+        number = term.as_independent(*term.free_symbols, as_Add=False)[0]
+        rational, root = number.as_coeff_Mul()
+        above = const(Fraction(rational.p, rational.q)) * (ONE if root == 1 else const(float(root)))
+        below = ONE
+        for node, power in sorted(factors.items(), key=lambda pair: self._is_summed(pair[0])):
+            raised = apply("sqrt", node) if abs(power) == _HALF else node ** Fraction(abs(power))
+            above, below = (above * raised, below) if power > 0 else (above, below * raised)
+        return above / below
+
+    def _is_summed(self, node: Node) -> bool:
+        return any(
+            each.op == "sum"
+            for each in walk([node], stop=self.reference.labels)
+            if each not in self.reference.labels
+        )
+
+    def _factor(self, symbol: Symbol, exponent: Any) -> tuple[Node, Fraction]:
+        named, own = self._roots.get(symbol, (None, 1))
+        if named is not None and (exponent / own).is_Integer:
+            return named, Fraction(int(exponent / own))
+        return self.nodes[symbol], Fraction(exponent.p, exponent.q)
+
+    def show(self, polynomial: Polynomial) -> str:
+        return self.reference.show(self.node(polynomial))
+
+    def factored(self, polynomial: Polynomial) -> Node:
+        """With the factors that all terms share taken out."""
+        every = [powers(term) for term in terms(polynomial)]
+        shared = [
+            s for s in (every or [{}])[0] if all(own.get(s, 0) * every[0][s] > 0 for own in every)
+        ]
+        common = sympy.Mul(*(s ** min((own[s] for own in every), key=abs) for s in shared))
+        if len(every) < 2 or common == 1:
+            return self.node(polynomial)
+        return self.node(common) * self.node(sympy.expand(polynomial / common))

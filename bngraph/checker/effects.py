@@ -1,0 +1,43 @@
+"""What a function does besides returning: the inputs and the state that it writes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from bngraph.checker.report import Counterexample
+from bngraph.checker.trials import Tester, Trial
+
+
+@dataclass
+class Effects:
+    """Each argument that was written, with the smallest trial that shows it."""
+
+    state: dict[str, tuple[Tester, Trial]] = field(default_factory=dict)
+    inputs: dict[str, None] = field(default_factory=dict)
+
+    def record(self, tester: Tester, trial: Trial) -> None:
+        candidate = tester.candidate
+        state = [source.node for source in candidate.reference.having("state").values()]
+        for name in trial.run.overwritten:
+            if candidate.takes[name].node not in state:
+                self.inputs[name] = None
+            elif name not in self.state or trial.sample.shape < self.state[name][1].sample.shape:
+                self.state[name] = tester, trial
+
+    def faults(self) -> tuple[list[str], Counterexample | None]:
+        sentences = [
+            f"the backward writes the state {name}, which only the forward may do: whatever reads "
+            "it meanwhile races with this write, and a second backward updates it twice"
+            for name in self.state
+        ]
+        examples = (
+            tester.example(trial, name, trial.run.arguments[name], trial.run.overwritten[name])
+            for name, (tester, trial) in self.state.items()
+        )
+        return sentences, next(examples, None)
+
+    def warnings(self) -> Iterator[str]:
+        for name in self.inputs:
+            yield (
+                f"the function overwrites its input {name}, which the caller may still need, as a "
+                "residual branch or a second backward does"
+            )

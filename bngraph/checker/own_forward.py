@@ -1,0 +1,290 @@
+"""Makes a reference from the user's own forward: by tracing it, or else by finite differences."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from bngraph.checker import names
+from bngraph.checker.arrays import Storage, to_numpy
+from bngraph.checker.axes import Dim, Dims, Sizes, Value, flat, from_dims, shape_of
+from bngraph.checker.calling import CallError, guarded
+from bngraph.checker.candidates import Function
+from bngraph.checker.matching import Wiring, match_function, natural_dims
+from bngraph.checker.proof import guard_holds, guard_text
+from bngraph.checker.reference import Reference, Role, Source, spelled_dims, spelled_sizes
+from bngraph.checker.samples import Recipe, Sample, draw, usual_sizes
+from bngraph.checker.subjects import Backward, is_array
+from bngraph.checker.tracing.session import Session, Untraceable
+from bngraph.checker.tracing.tracer import traced_value, tracing
+from bngraph.errors import OptionError, RuleError
+from bngraph.graph.evaluation import Array
+from bngraph.graph.node import input_node, walk
+from bngraph.graph.patterns import Pattern, parse_pattern
+from bngraph.graph.signature import Declaration, Input
+from bngraph.graph.trace import unused_name
+
+_ROLES = ("data", "param", "state", "mask")
+_STATE = re.compile("running|moving")
+_SPREAD = re.compile("var|std")
+_DEFAULT_EPS = 1e-5
+
+
+def read_inputs(given: Mapping[str, str | Declaration]) -> dict[str, Input]:
+    """A pattern may start with its role, as in `state: c`; the name tells of masks and state."""
+    inputs = {}
+    for name, declared in given.items():
+        if isinstance(declared, Declaration):
+            role, text = declared.role, declared.pattern
+        else:
+            prefix, _, text = str(declared).rpartition(":")
+            usual = "mask" if "mask" in name else "state" if _STATE.search(name) else "data"
+            role = prefix.strip() or usual  # type: ignore[assignment]
+        if role not in _ROLES:
+            raise OptionError(
+                f"the role of {name} must be one of {', '.join(_ROLES)}, not {role!r}"
+            )
+        try:
+            inputs[name] = Input(name, role, parse_pattern(text), None)
+        except RuleError as error:
+            raise OptionError(f"input {name}: {error}") from None
+    if not any(each.differentiable for each in inputs.values()):
+        raise OptionError("none of the inputs has a gradient: declare one as in 'x=n d'")
+    return inputs
+
+
+class OwnForward:
+    """`options` are the forward's other arguments, and the sizes of axes."""
+
+    def __init__(
+        self, subject: Backward, inputs: Mapping[str, Input], options: Mapping[str, Any],
+        wiring: Wiring,
+    ) -> None:  # fmt: skip
+        self.subject, self.inputs, self.wiring = subject, inputs, wiring
+        self.axes = {a.removeprefix("*"): a for each in inputs.values() for a in each.pattern.axes}
+        for name in options.keys() - subject.parameters.keys() - self.axes.keys():
+            takes = ", ".join(subject.parameters)
+            raise OptionError(f"the forward has no option {name!r}: it takes {takes}")
+        self.options = {**dict(self._defaults()), **options}
+        self.lengths = {
+            self.axes[name]: _lengths(name, value)
+            for name, value in self.options.items()
+            if name in self.axes
+        }
+
+    def _defaults(self) -> Iterator[tuple[str, Any]]:
+        for name, parameter in self.subject.parameters.items():
+            if name in self.inputs or name in self.wiring.bind:
+                continue
+            if parameter.default is not inspect.Parameter.empty:
+                alias = parameter.default is None and names.meaning(name, self.inputs, ())
+                if not alias or alias in self.subject.parameters:
+                    yield name, parameter.default
+            elif names.meaning(name, ["eps"], ()):
+                yield name, _DEFAULT_EPS
+
+    def splits(self) -> Iterator["OwnForward"]:
+        """The same forward, with an axis split by an integer option such as a number of groups."""
+        counts = [
+            n for n, v in self.options.items() if type(v) is int and v > 1 and n not in self.axes
+        ]
+        plain = [item for item in next(iter(self.inputs.values())).pattern.items if len(item) == 1]
+        for count in counts:
+            for (axis,) in (item for item in plain if item[0].isidentifier()):
+                inner = unused_name(f"{axis}_per_{count}", self.axes)
+                for parts in ((count, inner), (inner, count)):
+                    inputs = {
+                        name: replace(
+                            each,
+                            pattern=Pattern(
+                                tuple(parts if i == (axis,) else i for i in each.pattern.items)
+                            ),
+                        )
+                        for name, each in self.inputs.items()
+                    }
+                    yield OwnForward(self.subject, inputs, self.options, self.wiring)
+
+    def candidate(self, runs: Mapping[str, Dim], library: str, storage: Storage) -> Function:
+        """Raises `CallError` if the forward does not run at this rank, on this library."""
+        others = {name: value for name, value in self.options.items() if name not in self.axes}
+        floats = {name: value for name, value in others.items() if isinstance(value, float)}
+        constants = {name: value for name, value in others.items() if name not in floats}
+        wiring = replace(self.wiring, constants=constants)
+        bare = self._inputs_only(runs, floats)
+        forward = replace(match_function(self.subject, bare, wiring), library=library)
+        if unused := bare.sources.keys() - {value.node.attr for value in forward.takes.values()}:
+            takes = ", ".join(self.subject.parameters)
+            raise OptionError(f"the forward has no argument {min(unused)!r}: it takes {takes}")
+        reference = _completed(forward, Storage(device=storage.device))
+        return replace(match_function(self.subject, reference, wiring), library=library)
+
+    def _inputs_only(self, runs: Mapping[str, Dim], floats: Mapping[str, float]) -> Reference:
+        sources = {}
+        for name, each in self.inputs.items():
+            dims, scales = spelled_dims(each.pattern, runs), names.meaning(name, ["scale"], ())
+            role: Role = "param" if scales and each.role == "data" and sources else each.role
+            node = input_node(name, flat(dims), boolean=role == "mask")
+            positive = bool(_SPREAD.search(name))
+            sources[name] = Source(node, dims, role, float(role == "param" or positive), positive)
+        for name, value in floats.items():
+            sources[name] = Source(input_node(name), (), "float", value, value > 0)
+        return Reference(
+            axes=tuple(dict.fromkeys(flat(flat(each.dims) for each in sources.values()))),
+            sources=sources,
+            named={},
+            seeds=(),
+            lengths={name: runs.get(axis, (axis,)) for name, axis in self.axes.items()},
+            fixed_sizes=spelled_sizes(self.lengths, runs),
+            judges_kinks=False,
+        )
+
+
+def _lengths(name: str, value: Any) -> tuple[int, ...]:
+    lengths = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not all(type(length) is int and length > 0 for length in lengths):
+        raise OptionError(f"axis size {name} must be a positive integer, not {value!r}")
+    return lengths
+
+
+def _outputs(forward: Function, sample: Sample, storage: Storage) -> list[Array]:
+    subject = forward.subject
+    with guarded("the forward", subject.functions, storage.device, sample.shape):
+        outputs = subject.forward(forward.real_arguments(sample, storage)[1], 0)[0]
+        if not outputs or not all(is_array(y) or isinstance(y, float) for y in outputs):
+            raise CallError("the forward must return its output first, as in `out, cache`")
+        return [to_numpy(output) for output in outputs]
+
+
+def _completed(forward: Function, storage: Storage) -> Reference:
+    @cache
+    def runs_at(lengths: tuple[int, ...]) -> bool:
+        sizes = dict(zip(bare.axes, lengths, strict=True))
+        try:
+            return np.prod(lengths) > 1e6 or bool(
+                _outputs(forward, draw(bare, sizes, Recipe()), storage)
+            )
+        except CallError:
+            return False
+
+    bare = forward.reference
+    bare = replace(bare, requirements=[lambda sizes: runs_at(tuple(sizes.values()))])
+    sample, outputs = _defined_sample(forward, bare, storage)
+    try:
+        reference = _traced(replace(forward, reference=sample.reference), sample.sizes)
+        values = sample.evaluate(output for output, _ in reference.seeds)
+        for real, value, dy in zip(
+            outputs, values, reference.having("cotangent").values(), strict=True
+        ):
+            if not np.allclose(from_dims(real, dy.dims, sample.sizes), value, 0.05, 0.05):
+                raise Untraceable("it does not do on symbolic values what it does on real ones")
+        return reference
+    except Untraceable as stop:
+        shapes = [_dims_of(output.shape, sample) for output in outputs]
+        return replace(
+            _with_cotangents(sample.reference, shapes),
+            untraced=f"the forward, {stop}",
+            measure=partial(_differences, forward, storage),
+        )
+
+
+def _defined_sample(
+    forward: Function, bare: Reference, storage: Storage
+) -> tuple[Sample, list[Array]]:
+    """A sample on which the forward is finite, if need be with positive inputs."""
+    inputs = list(bare.having("data", "param", "state"))
+    for chosen in ([], *([name] for name in inputs), inputs):
+        positive = {name: replace(bare.sources[name], positive=True) for name in chosen}
+        reference = replace(bare, sources={**bare.sources, **positive})
+        sample = draw(reference, usual_sizes(reference), Recipe())
+        outputs = _outputs(forward, sample, storage)
+        if all(np.isfinite(output).all() for output in outputs):
+            return sample, outputs
+    raise CallError(f"the forward gives NaN or infinity on random inputs of shape {sample.shape}")
+
+
+def _with_cotangents(reference: Reference, shapes: Sequence[Dims]) -> Reference:
+    sources = dict(reference.sources)
+    for dims in shapes:
+        name = unused_name("dy", sources)
+        sources[name] = Source(input_node(name, flat(dims)), dims, "cotangent")
+    return replace(reference, sources=sources)
+
+
+def _traced(forward: Function, hints: Sizes) -> Reference:
+    bare = forward.reference
+    session = Session(hints, {}, bare.positive)
+    try:
+        outputs = _traced_outputs(forward, session)
+    except Untraceable:
+        if not bare.fixed_sizes:
+            raise
+        session = Session(hints, bare.fixed_sizes, bare.positive)
+        outputs = _traced_outputs(forward, session)
+    reference = _with_cotangents(bare, [output.dims for output in outputs])
+    upstream = [source.node for source in reference.having("cotangent").values()]
+    named: dict[str, Value] = {}
+    for node in walk(output.node for output in outputs):
+        if node in session.names and any(each.op == "input" for each in walk(node.args)):
+            name = unused_name(session.names[node], {*reference.sources, *named})
+            named[name] = Value(node, natural_dims(node, reference))
+    return replace(
+        reference,
+        named=named,
+        seeds=list(zip((output.node for output in outputs), upstream, strict=True)),
+        requirements=[
+            *(partial(guard_holds, guard) for guard in session.guards),
+            *bare.requirements,
+        ],
+        conditions=[guard_text(guard) for guard in session.guards],
+    )
+
+
+def _traced_outputs(forward: Function, session: Session) -> list[Value]:
+    with tracing(session, forward.subject.functions):
+        return list(map(traced_value, forward.subject.forward(forward.symbolic_arguments(), 0)[0]))
+
+
+def _dims_of(shape: tuple[int, ...], sample: Sample) -> Dims:
+    known = [dim for source in sample.reference.sources.values() for dim in source.dims]
+    if shape == sample.shape:
+        return sample.reference.first.dims
+    by_length = {shape_of((dim,), sample.sizes)[0]: dim for dim in reversed([(), *known])}
+    if not by_length.keys() >= set(shape):
+        raise CallError(
+            f"the forward's output has shape {shape}, which its inputs' axes do not give"
+        )
+    return tuple(by_length[length] for length in shape)
+
+
+def _differences(
+    forward: Function, storage: Storage, sample: Sample
+) -> dict[str, tuple[Array, Array]]:
+    """Central differences. The second difference bounds their error, and is large at a kink."""
+    upstream = sample.reference.having("cotangent")
+
+    def loss(name: str, change: Array) -> float:
+        moved = replace(sample, values={**sample.values, name: sample.values[name] + change})
+        pairs = zip(_outputs(forward, moved, storage), upstream.items(), strict=True)
+        return sum(
+            float((from_dims(y, dy.dims, sample.sizes) * sample.values[n]).sum())
+            for y, (n, dy) in pairs
+        )
+
+    found = {}
+    for name in sample.reference.gradients:
+        shape, scale = sample.values[name].shape, np.abs(sample.values[name]).mean() or 1.0
+        centre = loss(name, np.zeros(shape))
+        # A forward that computes in float32 does not notice so small a change.
+        noise = np.random.default_rng(0).normal(size=shape) * scale
+        coarse = loss(name, 1e-12 * noise) == centre
+        step = scale * (3e-3 if coarse else 1e-5)
+        steps = (step * np.eye(1, noise.size, i).reshape(shape) for i in range(noise.size))
+        up, down = np.transpose([(loss(name, each), loss(name, -each)) for each in steps])
+        slope, bend = (up - down) / (2 * step), np.abs(up - 2 * centre + down) / step
+        floor = (abs(centre) + np.abs(slope).sum() * scale) * (1e-7 if coarse else 1e-15) / step
+        found[name] = slope.reshape(shape), (bend + floor).reshape(shape)
+    return found

@@ -1,0 +1,236 @@
+"""The truth that a backward is checked against, at one rank: a forward and its gradients."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from bngraph.autodiff.formulas import formula
+from bngraph.autodiff.reverse import vjp
+from bngraph.checker.axes import Dim, Dims, Sizes, Value, flat, split_axes
+from bngraph.errors import ShapeError
+from bngraph.graph.definition import Options, Rule
+from bngraph.graph.evaluation import Array, evaluate
+from bngraph.graph.node import Node, walk
+from bngraph.graph.patterns import Pattern, is_run
+from bngraph.graph.trace import Trace, unused_name
+
+if TYPE_CHECKING:
+    from bngraph.checker.samples import Sample
+
+Role = Literal["data", "param", "state", "mask", "cotangent", "float"]
+_RANKS = range(2, 6)
+_SPATIAL_NAMES = ("", "l", "hw", "dhw", "tdhw")
+_LEADING_NAMES = ("", "n", "bt", "bst", "brst")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A value that samples draw. `nominal` is a float's value, or an array's initial one."""
+
+    node: Node
+    dims: Dims
+    role: Role
+    nominal: float = 0.0
+    positive: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    axes: Dim
+    sources: Mapping[str, Source]
+    # What the forward computes, by name.
+    named: Mapping[str, Value]
+    # Each output with its cotangent.
+    seeds: Sequence[tuple[Node, Node]]
+    # Switches and the like, which a function may take as they are.
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    # The axes that each name of a size spans.
+    lengths: Mapping[str, Dim] = field(default_factory=dict)
+    requirements: Sequence[Callable[[Sizes], bool]] = ()
+    # What a proof is subject to before the backward is looked at.
+    conditions: Sequence[str] = ()
+    fixed_sizes: Sizes = field(default_factory=dict)
+    fixed_floats: Mapping[str, float] = field(default_factory=dict)
+    # A rule fixes the derivative at a kink; a user's forward leaves it open.
+    judges_kinks: bool = True
+    other_modes: Callable[[], Iterable[tuple[str, Reference]]] = tuple
+    # For a forward that has no graph: why, and each gradient with its error by differences.
+    untraced: str = ""
+    measure: Callable[[Sample], dict[str, tuple[Array, Array]]] | None = None
+
+    @property
+    def first(self) -> Source:
+        return next(iter(self.sources.values()))
+
+    def having(self, *roles: Role) -> dict[str, Source]:
+        return {name: source for name, source in self.sources.items() if source.role in roles}
+
+    @cached_property
+    def gradients(self) -> dict[str, Node]:
+        """Plain reverse mode, so that a verdict does not rest on the simplifier."""
+        wrt = self.having("data", "param")
+        return dict(zip(wrt, vjp(self.seeds, [each.node for each in wrt.values()]), strict=True))
+
+    @cached_property
+    def values(self) -> dict[str, Value]:
+        drawn = {name: Value(source.node, source.dims) for name, source in self.sources.items()}
+        return {**drawn, **{name: v for name, v in self.named.items() if name not in drawn}}
+
+    @cached_property
+    def labels(self) -> dict[Node, str]:
+        return {value.node: name for name, value in reversed(self.values.items())}
+
+    @cached_property
+    def forward(self) -> list[Node]:
+        return walk(output for output, _ in self.seeds)
+
+    @cached_property
+    def positive(self) -> frozenset[Node]:
+        return frozenset(s.node for s in self.having("float", "state").values() if s.positive)
+
+    @cached_property
+    def statistic_axes(self) -> Dim:
+        """What the forward's first statistic is taken over; in a mode with none, another's."""
+        references = itertools.chain([self], (other for _, other in self.other_modes()))
+        reduced = (node.attr for each in references for node in each.forward if node.is_reduction)
+        chosen = next(reduced, ())
+        return tuple(axis for axis in self.axes if axis in chosen)
+
+    def allows(self, sizes: Sizes) -> bool:
+        return all(holds(sizes) for holds in self.requirements)
+
+    def show(self, node: Node) -> str:
+        return formula(node, self.labels, self.axes)
+
+
+def run_spellings(
+    patterns: Sequence[Pattern], rank: int | None, lengths: Mapping[str, Sequence[int]]
+) -> list[list[dict[str, Dim]]]:
+    """The ways to give each run of axes a rank, in groups: named runs are shortest in the first."""
+    first = patterns[0]
+    axes = dict.fromkeys(axis for pattern in patterns for axis in pattern.axes)
+    runs = [axis for axis in axes if is_run(axis)]
+    groups = []
+    flexible = "..." in first.axes and len(first.items) <= max(_RANKS)
+    for named in range(1, 5):
+        group = []
+        for dots in range((rank or max(_RANKS)) + 1 if flexible else 3 if "..." in runs else 1):
+            ranks = {run: dots if run == "..." else named for run in runs}
+            ranks |= {run: len(lengths[run]) for run in runs if run in lengths}
+            total = sum(ranks.get(item[0], 1) if item else 1 for item in first.items)
+            if total == rank if rank else total in _RANKS or not flexible:
+                group.append(_spell(ranks, first, set(axes)))
+        groups += [group] if group and group not in groups else []
+    if not groups:
+        raise ShapeError(f"the axes '{first}' cannot have rank {rank}: check the layout or shape")
+    return groups
+
+
+def _spell(ranks: Mapping[str, int], first: Pattern, taken: set[str]) -> dict[str, Dim]:
+    spelling: dict[str, Dim] = {}
+    for run, rank in ranks.items():
+        usual = _LEADING_NAMES if first.axes[:1] == (run,) else _SPATIAL_NAMES
+        stem = run[1:] if run != "..." else "s"
+        numbered = [stem] if rank == 1 else [f"{stem}{position}" for position in range(rank)]
+        spelling[run] = ()
+        for name in usual[rank] if run == "..." and rank < len(usual) else numbered:
+            spelling[run] += (unused_name(name, taken | {r[1:] for r in ranks if r != run}),)
+            taken = taken | set(spelling[run])
+    return spelling
+
+
+def spelled_dims(pattern: Pattern, runs: Mapping[str, Dim]) -> Dims:
+    return tuple(
+        dim
+        for item in pattern.items
+        for dim in ([(axis,) for axis in runs[item[0]]] if item and item[0] in runs else [item])
+    )
+
+
+def spelled_sizes(lengths: Mapping[str, Sequence[int]], runs: Mapping[str, Dim]) -> dict[str, int]:
+    return {
+        part: length
+        for axis, given in lengths.items()
+        for part, length in zip(runs.get(axis, (axis,)), given, strict=True)
+    }
+
+
+def rule_references(rule: Rule, options: Options, rank: int | None) -> list[list[Reference]]:
+    """One reference for each rank that the options leave open, grouped as `run_spellings` does."""
+    trace, layout = rule.trace(options.switches), options.layout
+    if rank is not None and layout.rank not in (None, rank):
+        raise ShapeError(f"the shape has rank {rank}, but layout {layout.name} has {layout.rank}")
+    patterns = [layout.arrange(each.pattern) for each in rule.signature.inputs.values()]
+    groups = run_spellings(patterns, rank or layout.rank, options.sizes)
+    useful = [[runs for runs in group if not _is_degenerate(trace, runs)] for group in groups]
+    return [
+        [_from_rule(rule, trace, options, runs) for runs in group]
+        for group in (useful if any(useful) else groups)
+    ]
+
+
+def _is_degenerate(trace: Trace, runs: Mapping[str, Dim]) -> bool:
+    """Whether a statistic would be taken over no axes at all."""
+    empty = {run for run, axes in runs.items() if not axes}
+    return any(node.is_reduction and node.attr <= empty for node in trace.nodes)
+
+
+def _from_rule(rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Dim]) -> Reference:
+    conditions = [requirement.condition for requirement in trace.requirements]
+    image = split_axes([*trace.named.values(), *trace.cotangents.values(), *conditions], runs)
+
+    def dims(pattern: Pattern) -> Dims:
+        return spelled_dims(options.layout.arrange(pattern), runs)
+
+    sources = {}
+    for name, each in trace.signature.inputs.items():
+        start, node = each.init or 0.0, image[trace.inputs[name]]
+        positive = each.role == "state" and start > 0
+        sources[name] = Source(node, dims(each.pattern), each.role, start, positive)
+    for node in trace.cotangents.values():
+        sources[node.attr] = Source(image[node], dims(trace.pattern_of(node)), "cotangent")
+    for name, node in trace.floats.items():
+        nominal = options.floats.get(name, trace.signature.floats[name])
+        nominal = 0.5 if nominal is None else nominal
+        sources[name] = Source(node, (), "float", nominal, nominal > 0)
+    lengths = {axis.removeprefix("*"): runs.get(axis, (axis,)) for axis in trace.signature.axes}
+    return Reference(
+        axes=tuple(dict.fromkeys(flat(flat(each.dims) for each in sources.values()))),
+        sources=sources,
+        named={
+            name: Value(image[node], dims(trace.pattern_of(node)))
+            for name, node in trace.named.items()
+            if name not in trace.signature.size_keywords
+        },
+        seeds=[(image[node], image[trace.cotangents[y]]) for y, node in trace.outputs.items()],
+        constants={**trace.switches, "layout": options.layout.name},
+        lengths=lengths,
+        requirements=[partial(_holds, image[condition]) for condition in conditions],
+        fixed_sizes=spelled_sizes(options.sizes, runs),
+        other_modes=partial(_other_modes, rule, trace, options, runs),
+    )
+
+
+def _holds(condition: Node, sizes: Sizes) -> bool:
+    return bool(evaluate([condition], {}, sizes)[0].all())
+
+
+def _other_modes(
+    rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Dim]
+) -> Iterator[tuple[str, Reference]]:
+    """The nearest modes first, each under the switches in which it differs."""
+    changes = [
+        {name: value for name, value in setting.items() if value != trace.switches[name]}
+        for setting in rule.settings()
+    ]
+    for change in sorted(filter(None, changes), key=len):
+        other = rule.trace({**trace.switches, **change})
+        yield switches_text(change), _from_rule(rule, other, options, runs)
+
+
+def switches_text(switches: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in switches.items())

@@ -1,0 +1,125 @@
+"""The sizes and values on which a function is run. All are seeded."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bngraph.checker.axes import Sizes, shape_of
+from bngraph.checker.reference import Reference, Source
+from bngraph.graph.evaluation import Array, evaluate
+from bngraph.graph.node import Node
+
+# Unequal, and such that products of a few rarely coincide.
+_LENGTHS = (3, 5, 4, 7, 2, 6)
+_LARGE_EPS = 0.3
+TINY = 1e-2
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`condition` says how a sample departs from ordinary random values."""
+
+    condition: str = ""
+    seed: int = 0
+    vary_floats: bool = False
+    integers: bool = False
+    spread: float = 1.0
+    mean: float = 0.0
+    cotangent_spread: float = 1.0
+    zeros: tuple[str, ...] = ()
+    # An axis whose last slice gets a large cotangent, so that leaving it out of a sum shows.
+    marked: str | None = None
+    # Inputs that are the same along their first dimension, so that it can have stride 0.
+    repeated: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Each value has one dimension per axis, as `evaluate` takes it."""
+
+    reference: Reference
+    sizes: Sizes
+    values: Mapping[str, Array]
+
+    @property
+    def by_node(self) -> dict[Node, Array]:
+        return {self.reference.sources[name].node: value for name, value in self.values.items()}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return shape_of(self.reference.first.dims, self.sizes)
+
+    def evaluate(self, nodes: Iterable[Node]) -> list[Array]:
+        return evaluate(nodes, self.by_node, self.sizes)
+
+
+def usual_sizes(reference: Reference, shift: int = 0) -> dict[str, int]:
+    """Small unequal sizes, as near to the usual ones as the forward's requirements allow."""
+    taken = set(reference.fixed_sizes.values())
+    lengths = [length for length in _LENGTHS if length not in taken] or list(_LENGTHS)
+    candidates = [
+        {
+            axis: reference.fixed_sizes.get(axis) or scale * lengths[(i + shift) % len(lengths)]
+            for i, axis in enumerate(reference.axes)
+        }
+        for scale in (1, 2, 3, 4, 8, 16, 32)
+    ]
+    return next(filter(reference.allows, candidates), candidates[0])
+
+
+def is_eps_like(source: Source) -> bool:
+    return source.role == "float" and 0 <= source.nominal <= TINY
+
+
+def draw(reference: Reference, sizes: Sizes, recipe: Recipe) -> Sample:
+    random, values = np.random.default_rng(recipe.seed), {}
+    for name, source in reference.sources.items():
+        shape = [length if axis in source.node.axes else 1 for axis, length in sizes.items()]
+        if source.role == "float":
+            value = np.full(shape, reference.fixed_floats.get(name, _float(source, recipe)))
+        elif source.role == "mask":
+            value = random.random(shape) < 0.7
+            value.flat[:2] = True
+        else:
+            value = (_integers if recipe.integers else _reals)(source, shape, random)
+            value = _adjusted(value, source, reference, recipe) * (name not in recipe.zeros)
+        if source.role == "cotangent" and recipe.marked in source.node.axes:
+            np.moveaxis(value, reference.axes.index(recipe.marked), 0)[-1] *= 16
+        if name in recipe.repeated:
+            first = tuple(slice(1 if axis in source.dims[0] else None) for axis in sizes)
+            value = np.broadcast_to(value[first], shape)
+        values[name] = value
+    return Sample(reference, sizes, values)
+
+
+def _float(source: Source, recipe: Recipe) -> float:
+    if not recipe.vary_floats:
+        return source.nominal
+    if is_eps_like(source):
+        return (3.0, 1.0)[recipe.seed % 2] if recipe.integers else _LARGE_EPS
+    return source.nominal if recipe.integers else 0.7 * source.nominal
+
+
+def _reals(source: Source, shape: list[int], random: np.random.Generator) -> Array:
+    if source.positive:
+        return random.uniform(0.5, 2, shape)
+    if source.role == "param":
+        # Away from zero, where dividing by a scale would magnify rounding.
+        return random.uniform(0.5, 2, shape) * random.choice([-1, 1, 1], shape)
+    return random.normal(0.0 if source.role == "cotangent" else 0.3, 1, shape)
+
+
+def _integers(source: Source, shape: list[int], random: np.random.Generator) -> Array:
+    low = 1 if source.positive or source.nominal else -1
+    return random.integers(low, 4, shape).astype(float)
+
+
+def _adjusted(value: Array, source: Source, reference: Reference, recipe: Recipe) -> Array:
+    if source.role == "cotangent":
+        return value * recipe.cotangent_spread
+    if source.role == "state" and source.positive:
+        return value * recipe.spread**2
+    if source is reference.first or source.role == "state":
+        return value * recipe.spread + recipe.mean
+    return value

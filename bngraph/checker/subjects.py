@@ -1,0 +1,221 @@
+"""The user's code, in its three shapes: a backward, a pair of functions, or an autograd Function."""
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from bngraph.checker import names
+from bngraph.errors import OptionError
+
+Parameters = Mapping[str, inspect.Parameter]
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", None) or type(function).__name__)
+
+
+def _signature(function: Any) -> Parameters:
+    if not callable(function):
+        raise OptionError(f"expected a function, not {type(function).__name__} {function!r:.60}")
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        raise OptionError(
+            f"{name_of(function)} does not tell the names of its parameters: wrap it in a Python "
+            "function that has them"
+        ) from None
+
+
+def _named(parameters: Parameters) -> dict[str, inspect.Parameter]:
+    return {name: each for name, each in parameters.items() if each.kind not in _STARRED}
+
+
+def _call(function: Any, parameters: Parameters, values: Mapping[str, Any], *first: Any) -> Any:
+    """By position as far as possible, since a decorator's wrapper may take no keywords."""
+    positional, keywords = list(first), {}
+    for name, each in _named(parameters).items():
+        if each.kind is not each.KEYWORD_ONLY:
+            positional.append(values.get(name, each.default))
+        elif name in values:
+            keywords[name] = values[name]
+    return function(*positional, **keywords)
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "ndim")
+
+
+class Backward:
+    """A function that takes all that it needs by name."""
+
+    has_forward = False
+
+    def __init__(self, backward: Any) -> None:
+        self.name, self.functions = name_of(backward), [backward]
+        self.parameters: Parameters = _named(_signature(backward))
+
+    def forward(self, values: Mapping[str, Any], outputs: int) -> tuple[list[Any], Any]:
+        """The outputs, and what the backward is to be given."""
+        return [], None
+
+    def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:
+        return _call(self.functions[0], self.parameters, values)
+
+    def result_order(self, inputs: Sequence[str]) -> list[str | None]:
+        """Which parameter each result is the gradient of, given those that have one."""
+        return list(inputs)
+
+
+class Pair(Backward):
+    """`out, cache = forward(...)` and `backward(dout, cache)`, or variations on that."""
+
+    has_forward = True
+
+    def __init__(self, forward: Any, backward: Any) -> None:
+        self.name, self.functions = name_of(backward), [forward, backward]
+        self.parameters = _named(_signature(forward))
+        self._wanted = _signature(backward)
+
+    def forward(self, values: Mapping[str, Any], outputs: int) -> tuple[list[Any], Any]:
+        defaults = {name: each.default for name, each in self.parameters.items()}
+        # A forward may keep its running statistics in a dictionary that it is given.
+        given = {k: copy.deepcopy(v) if isinstance(v, dict) else v for k, v in values.items()}
+        returned = _call(self.functions[0], self.parameters, given)
+        items = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if items and isinstance(items[0], tuple | list):
+            results, extras = list(items[0]), items[1:]
+        else:
+            count = max(outputs, 1)
+            results, extras = items[:count], items[count:]
+        return results, (defaults | given, results, extras)
+
+    def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:
+        given, results, extras = saved
+        wanted = _named(self._wanted)
+        others = [name for name in wanted if name not in given]
+        upstream = [name for name in others if names.is_cotangent(name)] or others[:1]
+        if len(upstream) < len(cotangents) < len(others):
+            upstream = others[: len(cotangents)]
+        several = len(cotangents) > len(upstream)
+        bound = dict(zip(upstream, [tuple(cotangents)] if several else cotangents, strict=False))
+        rest = [name for name in wanted if name not in bound]
+        if len(extras) == 1 and isinstance(extras[0], tuple) and len(extras[0]) == len(rest) > 1:
+            bound |= dict(zip(rest, extras[0], strict=True))
+        else:
+            bound |= self._by_name(rest, {"y": results[0], **given}, extras)
+        return _call(self.functions[1], wanted, bound)
+
+    def _by_name(
+        self, wanted: list[str], known: dict[str, Any], extras: list[Any]
+    ) -> dict[str, Any]:
+        """The forward's own arguments by name, and what it returned in order."""
+        found = {name: names.meaning(name, known, ()) for name in wanted}
+        bound = {name: known[ours] for name, ours in found.items() if ours}
+        unknown = [name for name in wanted if name not in bound]
+        if len(extras) == 1 and isinstance(extras[0], tuple) and len(unknown) == len(extras[0]) > 1:
+            extras = list(extras[0])
+        for name in unknown[len(extras) :]:
+            if self._wanted[name].default is inspect.Parameter.empty:
+                raise OptionError(
+                    f"{self.name} takes `{name}`, which {name_of(self.functions[0])} neither "
+                    "takes nor returns: a forward returns `out, cache`"
+                )
+        return bound | dict(zip(unknown, extras, strict=False))
+
+
+class _Context:
+    """What PyTorch would hand to a Function as `ctx`."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self.without_gradient: list[Any] = []
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = self.saved_variables = tensors
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self.without_gradient += tensors
+
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    mark_dirty = save_for_forward = set_materialize_grads = _ignore
+
+
+class AutogradFunction(Backward):
+    has_forward = True
+
+    def __init__(self, function: Any) -> None:
+        self.name, self.functions = name_of(function), [function.forward, function.backward]
+        own = "setup_context" in {
+            n for each in function.__mro__ for n in vars(each) if _is_users(each)
+        }
+        self._setup = function.setup_context if own else None
+        self.parameters = dict(list(_named(_signature(function.forward)).items())[not own :])
+
+    def forward(self, values: Mapping[str, Any], outputs: int) -> tuple[list[Any], Any]:
+        inputs = tuple(values.get(name, each.default) for name, each in self.parameters.items())
+        context = _Context(tuple(map(is_array, inputs)))
+        first = () if self._setup else (context,)
+        with _without_autograd():
+            returned = _call(self.functions[0], self.parameters, values, *first)
+            if self._setup:
+                self._setup(context, inputs, returned)
+        items = list(returned) if isinstance(returned, tuple | list) else [returned]
+        skipped = set(map(id, context.without_gradient))
+        live = [i for i, item in enumerate(items) if is_array(item) and id(item) not in skipped]
+        live = live[: outputs or None]
+        return [items[position] for position in live], (context, items, live)
+
+    def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:
+        context, items, live = saved
+        given = dict(zip(live, cotangents, strict=True))
+        grads = [
+            given[position] if position in given else 0 * item if is_array(item) else None
+            for position, item in enumerate(items)
+        ]
+        with _without_autograd():
+            return self.functions[1](context, *grads)
+
+    def result_order(self, inputs: Sequence[str]) -> list[str | None]:
+        return [name if name in inputs else None for name in self.parameters]
+
+
+def _is_users(kind: type) -> bool:
+    return not kind.__module__.startswith("torch.autograd")
+
+
+def _without_autograd() -> Any:
+    torch = sys.modules.get("torch")
+    return torch.no_grad() if torch else nullcontext()
+
+
+def is_autograd_function(value: object) -> bool:
+    base = getattr(sys.modules.get("torch.autograd"), "Function", None)
+    return base is not None and isinstance(value, type) and issubclass(value, base)
+
+
+def subject_of(backward: Any, forward: Callable[..., Any] | None) -> Backward:
+    if is_autograd_function(backward):
+        return AutogradFunction(backward)
+    if forward is not None:
+        return Pair(forward, backward)
+    if hasattr(backward, "forward") and hasattr(backward, "backward"):
+        return _pair_of_methods(backward)
+    return Backward(backward)
+
+
+def _pair_of_methods(layer: Any) -> Pair:
+    if isinstance(layer, type) and "self" in _signature(layer.forward):
+        try:
+            layer = layer()
+        except TypeError as error:
+            raise OptionError(
+                f"cannot make a {name_of(layer)}: {error}; name an instance"
+            ) from None
+    return Pair(layer.forward, layer.backward)

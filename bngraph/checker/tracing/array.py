@@ -1,0 +1,274 @@
+"""The symbolic array. Views share a buffer, and differ only in how they group its axes."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from numbers import Real
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+
+from bngraph.checker.axes import Dim, Dims, dims_text, exact, flat
+from bngraph.checker.tracing.memory import WHOLE, Buffer, Key, Loop
+from bngraph.checker.tracing.session import ACTIVE, stop
+from bngraph.checker.tracing.sizes import Shape, Size, node_of_size, symbolic_shape
+from bngraph.graph.node import Node, apply, const
+from bngraph.prover.domain import Sign, signs
+
+
+def _operator(name: str, *, reflected: bool = False) -> Any:
+    def method(self: Symbolic, *others: object) -> Any:
+        return self.call(name, (*others, self) if reflected else (self, *others), {})
+
+    return method
+
+
+def _operators(name: str) -> tuple[Any, Any, Any]:
+    def in_place(self: Symbolic, other: object) -> Any:
+        return self.call(name, (self, other), {"out": self} if self.mutable else {})
+
+    return _operator(name), _operator(name, reflected=True), in_place
+
+
+class Symbolic:
+    """A subclass for each library says what its functions and methods mean."""
+
+    functions: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    methods: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    properties: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    # Of two operands, the class with the higher rank gives the result its kind.
+    rank: ClassVar[int] = 0
+
+    def __init__(self, buffer: Buffer, dims: Dims, key: Key = WHOLE) -> None:
+        if len(set(flat(dims))) < len(flat(dims)):
+            stop(f"an array of shape {dims_text(dims)} has one axis twice, as a Jacobian does")
+        self.buffer, self.dims, self.key = buffer, dims, key
+
+    @classmethod
+    def holding(
+        cls, node: Node, dims: Dims, order: Dim | None = None, *, boolean: bool = False
+    ) -> Symbolic:
+        return cls(Buffer(node, flat(dims) if order is None else order, boolean=boolean), dims)
+
+    @classmethod
+    def call(cls, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if name not in cls.functions:
+            stop(f"`{name}` is not among the operations that can be traced")
+        return invoke(cls.functions[name], args, kwargs, cls)
+
+    @property
+    def node(self) -> Node:
+        return self.buffer.read(self.key)
+
+    @property
+    def shape(self) -> Shape:
+        return symbolic_shape(self.dims)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    @property
+    def mutable(self) -> bool:
+        """NumPy's scalars and Python's floats are replaced, not changed, by `+=`."""
+        return bool(self.dims)
+
+    @property
+    def order(self) -> Dim:
+        """The axes from the outermost in memory to the innermost."""
+        own = flat(self.dims)
+        stored = tuple(axis for axis in self.buffer.order if axis in own)
+        return stored if len(stored) == len(own) else own
+
+    def viewed(self, dims: Dims) -> Symbolic:
+        return type(self)(self.buffer, dims, self.key)
+
+    def copied(self, order: Dim | None = None) -> Symbolic:
+        return self.holding(self.node, self.dims, order, boolean=self.buffer.boolean)
+
+    def assign(self, value: object) -> Symbolic:
+        source = lift(value)
+        extra = max(source.ndim - self.ndim, 0)
+        if any(source.dims[:extra]) or not set(flat(self.dims)) <= set(self.buffer.order):
+            stop("a write does not fit the array that it goes to")
+        dims = broadcast([self, source.viewed(source.dims[extra:])])
+        if set(flat(dims)) != set(flat(self.dims)):
+            stop("a write does not fit the array that it goes to")
+        if dims != self.dims:
+            # Only a constant array adopts another order of its merged axes.
+            self.dims, self.buffer.order = dims, flat(dims)
+        self.buffer.write(self.key, source.node)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.properties:
+            return self.properties[name](self)
+        if name in self.methods:
+            return lambda *args, **kwargs: invoke(
+                self.methods[name], (self, *args), kwargs, type(self)
+            )
+        if name.startswith("_") or not self.really_has(name):
+            raise AttributeError(name)
+        stop(f"`.{name}` is not among the operations that can be traced")
+
+    def really_has(self, name: str) -> bool:
+        return hasattr(np.ndarray, name)
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __neg__, __pos__, __abs__ = _operator("negative"), _operator("positive"), _operator("abs")
+    __invert__ = _operator("bitwise_not")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __eq__, __ne__ = _operator("equal_elements"), _operator("not_equal")
+    __getitem__, __setitem__ = _operator("getitem"), _operator("setitem")
+    __hash__ = object.__hash__
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in indices(self.dims[0]))
+
+    def __bool__(self) -> bool:
+        known = _truth(self.node) if not flat(self.dims) else None
+        return stop("a branch depends on the values in an array") if known is None else known
+
+    def __float__(self) -> NoReturn:
+        stop("an array's values leave for code that cannot be traced")
+
+    __int__ = __index__ = __len__ = __float__
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        self.__float__()
+
+    def __deepcopy__(self, *_: object) -> Symbolic:
+        return self.copied(self.order)
+
+    __copy__ = __deepcopy__
+
+    def __repr__(self) -> str:
+        return f"<symbolic array {dims_text(self.dims)}>"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+
+def indices(dim: Dim) -> Iterator[Any]:
+    return iter(Loop(dim) if dim else [0])
+
+
+_SYNONYMS = {"dim": "axis", "dims": "axis", "keepdim": "keepdims", "newshape": "shape"}
+_IGNORED = ("device", "requires_grad", "non_blocking", "optimize", "subok", "casting", "layout")
+
+
+def invoke(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    kind: type[Symbolic],
+) -> Any:
+    """Calls a table's function, and deals with the keywords that all of them share."""
+    options = {_SYNONYMS.get(k, k): value for k, value in kwargs.items() if k not in _IGNORED}
+    out = options.pop("out", None)
+    out = out[0] if isinstance(out, tuple) else out
+    if "input" in options:
+        args = (options.pop("input"), *args)
+    if isinstance(function, Creation):
+        function = partial(function.make, kind)
+    result = function(*args, **options)
+    if out is None:
+        return result
+    if not isinstance(out, Symbolic):
+        stop("a result is written to an array whose size is fixed")
+    return out.assign(result)
+
+
+class Creation:
+    """A function that makes an array from nothing, and so must be told of which library."""
+
+    def __init__(self, make: Callable[..., Any]) -> None:
+        self.make = make
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.make(Symbolic, *args, **kwargs)
+
+
+def _truth(node: Node) -> bool | None:
+    """Settles checks such as `eps > 0` from what is known to be positive."""
+    if node.op == "const":
+        return bool(node.attr)
+    known = signs([node], ACTIVE.get().positive)
+    if known[node] is Sign.POSITIVE:
+        return True
+    if node.op in ("gt", "ge", "eq", "ne"):
+        left, right = node.args
+        if right.is_const(0) and known[left] is Sign.POSITIVE:
+            return node.op != "eq"
+        if left.is_const(0) and known[right] is Sign.POSITIVE:
+            return node.op == "ne"
+    return None
+
+
+def lift(value: Any) -> Symbolic:
+    """A number, a size or a one-element array as a symbolic array."""
+    if isinstance(value, Symbolic):
+        return value
+    if isinstance(value, Size):
+        return Symbolic.holding(node_of_size(value.expression), ())
+    dims: Dims = ()
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(value, np.ndarray | np.generic) or isinstance(value, tensor):
+        if math.prod(value.shape) != 1:
+            stop(f"it uses an array of the fixed shape {tuple(value.shape)}")
+        value, dims = value.item(), ((),) * len(value.shape)
+    if not isinstance(value, Real) or math.isnan(value):
+        stop(f"it computes with {value!r:.40}")
+    number = float(value)
+    node = const(number if math.isinf(number) else exact(number))
+    return Symbolic.holding(node, dims, boolean=isinstance(value, bool))
+
+
+def kind_of(arrays: list[Symbolic]) -> type[Symbolic]:
+    return max(map(type, arrays), key=lambda kind: kind.rank)
+
+
+def common_dim(pairs: list[tuple[Dim, Symbolic]]) -> Dim:
+    """The dimension that several arrays meet along."""
+    long = [(dim, array) for dim, array in pairs if dim]
+    varying = [dim for dim, array in long if not array.node.axes.isdisjoint(dim)]
+    chosen = varying[0] if varying else long[0][0] if long else ()
+    for dim, _ in long:
+        if set(dim) != set(chosen) or (dim != chosen and dim in varying):
+            stop(
+                f"wrong axes: a dimension that runs over {' '.join(dim)} is paired with one that "
+                f"runs over {' '.join(chosen)}",
+                suspect=True,
+            )
+    return chosen
+
+
+def broadcast(arrays: list[Symbolic]) -> Dims:
+    return tuple(
+        common_dim([(array.dims[-back], array) for array in arrays if back <= array.ndim])
+        for back in range(max(array.ndim for array in arrays), 0, -1)
+    )
+
+
+def combine(build: Callable[..., Node], *operands: object) -> Symbolic:
+    """An elementwise operation, given as a function of nodes."""
+    arrays = [lift(operand) for operand in operands]
+    dims = broadcast(arrays)
+    full = (array.order for array in arrays if len(array.order) == len(flat(dims)))
+    node = build(*(array.node for array in arrays))
+    return kind_of(arrays).holding(node, dims, next(full, None), boolean=node.boolean)
+
+
+def primitive(op: str) -> Callable[..., Symbolic]:
+    return partial(combine, partial(apply, op))

@@ -1,0 +1,120 @@
+"""Sums, moments and contractions."""
+
+import operator
+import string
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from bngraph.checker.axes import flat
+from bngraph.checker.tracing.array import Symbolic, common_dim, kind_of, lift, primitive
+from bngraph.checker.tracing.session import stop
+from bngraph.checker.tracing.shapes import flatten, gather
+from bngraph.graph.node import Node, apply, max_over, mean_over, size, sum_over
+
+Reducer = Callable[[Node, Iterable[str]], Node]
+
+
+def reduced(reducer: Reducer, value: Any, axis: Any, keepdims: bool) -> Symbolic:
+    array = gather(value) if isinstance(value, list | tuple) else lift(value)
+    everything = axis is None or not array.dims
+    chosen = normalize_axis_tuple(range(array.ndim) if everything else axis, array.ndim)
+    axes = flat(array.dims[position] for position in chosen)
+    dims = [
+        () if i in chosen else d for i, d in enumerate(array.dims) if keepdims or i not in chosen
+    ]
+    order = tuple(each for each in array.order if each not in axes)
+    return array.holding(reducer(array.node, axes), tuple(dims), order)
+
+
+def min_over(node: Node, axes: Iterable[str]) -> Node:
+    return -max_over(-node, axes)
+
+
+def variance(correction: Any) -> Reducer:
+    def over(node: Node, axes: Iterable[str]) -> Node:
+        squares = sum_over((node - mean_over(node, axes)) ** 2, axes)
+        return squares / (size(axes) - lift(correction).node)
+
+    return over
+
+
+def deviation(correction: Any) -> Reducer:
+    return lambda node, axes: apply("sqrt", variance(correction)(node, axes))
+
+
+def norm(order: Any) -> Reducer:
+    if order not in (None, 2, "fro"):
+        stop(f"a norm has the order {order!r}")
+    return lambda node, axes: apply("norm_root", sum_over(node**2, axes))
+
+
+def softmax(array: Symbolic, axis: int = -1) -> Symbolic:
+    weight = primitive("exp")(array - reduced(max_over, array, axis, True))
+    return primitive("div")(weight, reduced(sum_over, weight, axis, True))
+
+
+def logsumexp(array: Symbolic, axis: Any = None, keepdims: bool = False) -> Symbolic:
+    return primitive("log")(reduced(sum_over, primitive("exp")(array), axis, keepdims))
+
+
+def einsum(equation: str, *operands: Any) -> Symbolic:
+    packed = len(operands) == 1 and isinstance(operands[0], list | tuple)
+    arrays = [lift(operand) for operand in (operands[0] if packed else operands)]
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    spans = [array.ndim - len(term) + 3 for term, array in zip(terms, arrays, strict=True)]
+    width = max((n for term, n in zip(terms, spans, strict=True) if "..." in term), default=0)
+    dots = string.digits[:width]
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    spelled = [term.replace("...", dots[width - n :]) for term, n in zip(terms, spans, strict=True)]
+    return _contract(arrays, spelled, right.replace("...", dots))
+
+
+def _contract(arrays: list[Symbolic], terms: list[str], result: str) -> Symbolic:
+    pairs = list(zip(terms, arrays, strict=True))
+    dims = {
+        label: common_dim([(a.dims[term.index(label)], a) for term, a in pairs if label in term])
+        for label in "".join(terms)
+    }
+    axes = flat(dims.values())
+    if len(set(axes)) < len(axes) or any(len(set(term)) < len(term) for term in terms):
+        stop("a product runs over one axis twice, as a Jacobian does")
+    product = reduce(operator.mul, (array.node for array in arrays))
+    summed = flat(dim for label, dim in dims.items() if label not in result)
+    return kind_of(arrays).holding(sum_over(product, summed), tuple(dims[c] for c in result))
+
+
+def matmul(left: Any, right: Any) -> Symbolic:
+    rows, columns = "i" * (lift(left).ndim > 1), "k" * (lift(right).ndim > 1)
+    return einsum(f"...{rows}j,...j{columns}->...{rows}{columns}", left, right)
+
+
+def tensordot(left: Symbolic, right: Symbolic, axes: Any = 2, *, axis: Any = None) -> Symbolic:
+    axes = axes if axis is None else axis
+    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    first, second = string.ascii_lowercase[: left.ndim], list(string.ascii_uppercase[: right.ndim])
+    positions = normalize_axis_tuple(ours, left.ndim), normalize_axis_tuple(theirs, right.ndim)
+    for own, other in zip(*positions, strict=True):
+        second[other] = first[own]
+    labels = first + "".join(second)
+    kept = "".join(label for label in labels if labels.count(label) == 1)
+    return _contract([left, right], [first, "".join(second)], kept)
+
+
+def dot(left: Any, right: Any) -> Symbolic:
+    first, second = lift(left), lift(right)
+    if not (first.dims and second.dims):
+        return primitive("mul")(first, second)
+    return tensordot(first, second, (-1, -min(second.ndim, 2)))
+
+
+def outer(left: Symbolic, right: Symbolic) -> Symbolic:
+    return einsum("i,j->ij", flatten(left), flatten(right))
+
+
+def vecdot(left: Symbolic, right: Symbolic, axis: int = -1, keepdims: bool = False) -> Symbolic:
+    return reduced(sum_over, left * right, axis, keepdims)

@@ -1,0 +1,195 @@
+"""Operations that make arrays or rearrange them, and compute nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import sympy
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from bngraph.checker.axes import Dim, Dims, dims_text, flat, rename_axes
+from bngraph.checker.tracing.array import Symbolic, broadcast, lift, primitive
+from bngraph.checker.tracing.session import ACTIVE, stop
+from bngraph.checker.tracing.sizes import Size, axes_spanning, expression_of, extent
+from bngraph.graph.node import Node
+
+
+def listed(items: Sequence[Any]) -> list[Any]:
+    """`f(2, 3)` and `f((2, 3))` mean the same."""
+    packed = len(items) == 1 and isinstance(items[0], tuple | list | range | np.ndarray)
+    return list(items[0] if packed else items)
+
+
+def reshape(array: Symbolic, *lengths: Any, shape: Any = None, order: str = "C") -> Symbolic:
+    if order != "C":
+        stop(f"a reshape has the order {order!r}")
+    wanted = [expression_of(length) for length in listed(lengths if shape is None else [shape])]
+    axes = flat(array.dims)
+    if -1 in wanted:
+        wanted[wanted.index(-1)] = -extent(axes) / sympy.Mul(*wanted)
+    dims, position = [], 0
+    for length in wanted:
+        ends = [
+            end for end in range(position, len(axes) + 1) if extent(axes[position:end]) == length
+        ]
+        if not ends:
+            return _scrambled(array, wanted)
+        dims.append(axes[position : ends[-1]])
+        position = ends[-1]
+    merged = {axis for dim in dims if len(dim) > 1 for axis in dim}
+    stored = array.buffer.order
+    adjacent = merged <= set(stored) and all(
+        stored[(first := stored.index(dim[0])) : first + len(dim)] == dim
+        for dim in dims
+        if len(dim) > 1
+    )
+    return (array if adjacent else array.copied()).viewed(tuple(dims))
+
+
+def _scrambled(array: Symbolic, wanted: list[Any]) -> Symbolic:
+    names = [{symbol.name for symbol in length.free_symbols} for length in wanted]
+    if any(extent(own) != length for own, length in zip(names, wanted, strict=True)):
+        stop(
+            f"a reshape of {dims_text(array.dims)} to {tuple(wanted)} splits an axis; if that is "
+            "meant, declare its parts, as in '(groups k)'"
+        )
+    dims = tuple(map(axes_spanning, map(Size, wanted)))
+    if array.node.axes.isdisjoint(flat(dims)):
+        return array.holding(array.node, dims)
+    stop(
+        f"wrong axes: the reshape of {dims_text(array.dims)} to {dims_text(dims)} mixes elements "
+        "of different axes, because a reshape does not move an axis; transpose first",
+        suspect=True,
+    )
+
+
+def flatten(array: Symbolic, start_dim: int = 0, end_dim: int = -1) -> Symbolic:
+    dims = array.dims or ((),)
+    start, end = (normalize_axis_index(each, len(dims)) for each in (start_dim, end_dim))
+    return reshape(array, *array.shape[:start], -1, *array.shape[end + 1 :])
+
+
+def unflatten(array: Symbolic, axis: int, sizes: Sequence[Any]) -> Symbolic:
+    axis = normalize_axis_index(axis, array.ndim)
+    return reshape(array, *array.shape[:axis], *sizes, *array.shape[axis + 1 :])
+
+
+def permute(array: Symbolic, *order: Any, axes: Any = None, axis: Any = None) -> Symbolic:
+    given = next((each for each in (axes, axis) if each is not None), listed(order))
+    positions = range(array.ndim)[::-1] if list(given) in ([], [None]) else given
+    return array.viewed(tuple(array.dims[position] for position in positions))
+
+
+def swapaxes(array: Symbolic, dim0: int, dim1: int) -> Symbolic:
+    dims = list(array.dims)
+    dims[dim0], dims[dim1] = dims[dim1], dims[dim0]
+    return array.viewed(tuple(dims))
+
+
+def moveaxis(array: Symbolic, source: Any, destination: Any) -> Symbolic:
+    # A stand-in whose lengths are its positions lets NumPy do the bookkeeping.
+    return permute(array, np.moveaxis(np.empty(range(array.ndim)), source, destination).shape)
+
+
+def expand_dims(array: Any, axis: Any) -> Symbolic:
+    source = lift(array)
+    rank, old = source.ndim + len(listed([axis])), iter(source.dims)
+    new = normalize_axis_tuple(axis, rank)
+    return source.viewed(tuple(() if position in new else next(old) for position in range(rank)))
+
+
+def squeeze(array: Symbolic, *positions: Any, axis: Any = None) -> Symbolic:
+    given = listed(positions if axis is None else [axis])
+    chosen = normalize_axis_tuple(given or range(array.ndim), array.ndim)
+    return array.viewed(tuple(d for i, d in enumerate(array.dims) if d or i not in chosen))
+
+
+def _padded(array: Symbolic, rank: int) -> Dims:
+    return ((),) * (rank - array.ndim) + array.dims
+
+
+def broadcast_to(array: Any, *lengths: Any, shape: Any = None) -> Symbolic:
+    source, wanted = lift(array), listed(lengths if shape is None else [shape])
+    dims = [
+        dim if expression_of(length) in (-1, extent(dim)) else _new_dim(dim, length)
+        for dim, length in zip(_padded(source, len(wanted)), wanted, strict=True)
+    ]
+    return source.viewed(tuple(dims))
+
+
+def _new_dim(old: Dim, length: Any) -> Dim:
+    if old:
+        stop(f"wrong axes: {' '.join(old)} is broadcast to a length of {length}", suspect=True)
+    return axes_spanning(length)
+
+
+def broadcast_together(*operands: Any) -> tuple[Symbolic, ...]:
+    arrays = [lift(operand) for operand in operands]
+    return tuple(array.viewed(broadcast(arrays)) for array in arrays)
+
+
+def tile(array: Symbolic, *counts: Any, reps: Any = None) -> Symbolic:
+    repeats = listed(counts if reps is None else [reps])
+    repeats = [1] * (array.ndim - len(repeats)) + repeats
+    pairs = zip(repeats, _padded(array, len(repeats)), strict=True)
+    return array.viewed(tuple(axes_spanning(count) + dim for count, dim in pairs)).copied()
+
+
+def repeat(array: Symbolic, repeats: Any, axis: int | None = None) -> Symbolic:
+    dims = list(array.dims) if axis is not None else [flat(array.dims)]
+    dims[axis or 0] += axes_spanning(repeats)
+    return array.viewed(tuple(dims)).copied()
+
+
+def cast(array: Symbolic, dtype: Any) -> Symbolic:
+    """A change of precision changes nothing over the reals. It copies unless it is a no-op."""
+    name = dtype_name(dtype)
+    if name is None or name == ("bool" if array.buffer.boolean else "float64"):
+        return array
+    if name == "bool":
+        return primitive("ne")(array, 0)
+    if "float" not in name and not array.buffer.boolean:
+        stop(f"a cast to {name} rounds")
+    ACTIVE.get().uses_half |= name not in ("float32", "float64", "float128") and "float" in name
+    return array.holding(array.node, array.dims, array.order)
+
+
+def dtype_name(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    return str(dtype)[6:] if str(dtype).startswith("torch.") else np.dtype(dtype).name
+
+
+def filled(kind: type[Symbolic], dims: Dims, value: Any, dtype: Any, order: Dim | None) -> Symbolic:
+    name = dtype_name(dtype) or "float64"
+    if name != "bool" and "float" not in name:
+        stop(f"an array of {name} rounds what is stored in it")
+    ACTIVE.get().uses_half |= name.endswith("16")
+    node = value if isinstance(value, Node) else lift(value).node
+    return kind.holding(node, dims, order, boolean=name == "bool")
+
+
+def gather(items: Sequence[Any], axis: int = 0, *, stacked: bool = True) -> Symbolic:
+    """The array that a list makes, to which each round of a loop has added one item."""
+    arrays = [gather(item) if isinstance(item, list | tuple) else lift(item) for item in items]
+    dims, new = list(arrays[0].dims), _loop_axes(arrays)
+    if stacked:
+        dims.insert(normalize_axis_index(axis, len(dims) + 1), tuple(new.values()))
+    else:
+        dims[axis] = tuple(new.values()) + dims[axis]
+    node = rename_axes(arrays[0].node, new) or stop("a list's items depend on each other")
+    return arrays[0].holding(node, tuple(dims))
+
+
+def _loop_axes(arrays: list[Symbolic]) -> dict[str, str]:
+    """The first item's names for the axes of the loop, with their own names."""
+    if len(arrays) == 1:
+        return {}
+    first = arrays[0].node
+    own = first.axes - arrays[-1].node.axes
+    loop = next((each for each in ACTIVE.get().finished if own & {*each.names(0).values()}), None)
+    if loop is None or len(arrays) != 2 or arrays[0].dims != arrays[1].dims:
+        stop("arrays are joined that are not the iterations of one loop")
+    if loop.restored(first, 0) is not loop.restored(arrays[1].node, 1):
+        stop("a list's items depend on each other")
+    return {loop.names(0)[axis]: axis for axis in loop.order or loop.axes}

@@ -1,0 +1,184 @@
+"""Symbolic Python numbers: sizes, what is computed from them, and the indices of loops."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from functools import cache, reduce
+from numbers import Integral, Real
+from typing import Any, NoReturn, SupportsIndex
+
+import sympy
+
+from bngraph.checker.axes import Dim, Dims, exact
+from bngraph.checker.tracing.session import ACTIVE, stop
+from bngraph.graph.node import Node, const, size
+
+
+@cache
+def size_symbol(axis: str) -> sympy.Symbol:
+    return sympy.Symbol(axis, integer=True, positive=True)
+
+
+def extent(axes: Iterable[str]) -> Any:
+    """The number of elements that `axes` span, as a sympy expression."""
+    pinned = ACTIVE.get().pinned
+    return sympy.Mul(*(pinned.get(axis) or size_symbol(axis) for axis in axes))
+
+
+def expression_of(number: object) -> Any:
+    """A number or a size as a sympy expression; `None` for anything else."""
+    if isinstance(number, Size):
+        return number.expression
+    if isinstance(number, Integral):
+        return sympy.Integer(int(number))
+    if isinstance(number, Real) and math.isfinite(number):
+        return sympy.Rational(exact(float(number)))
+    return None
+
+
+def as_number(expression: Any) -> Any:
+    if expression.free_symbols:
+        return Size(expression)
+    return int(expression) if expression.is_Integer else float(expression)
+
+
+def node_of_size(expression: Any) -> Node:
+    if expression.is_Rational:
+        return const(Fraction(expression.p, expression.q))
+    if expression.is_Dummy:
+        stop("a loop's index is used as a number")
+    if expression.is_Symbol:
+        return size([expression.name])
+    parts = [node_of_size(part) for part in expression.args]
+    if expression.is_Pow:
+        return 1 / parts[0] if parts[1].is_const(-1) else parts[0] ** parts[1]
+    if not (expression.is_Add or expression.is_Mul):
+        stop(f"the size {expression} is not a product or a sum of sizes")
+    axes = [part.name for part in expression.args if part.is_Symbol and expression.is_Mul]
+    others = [part for part in parts if part.op != "size"] if axes else parts
+    combine = operator.add if expression.is_Add else operator.mul
+    combined: Node = reduce(combine, [*others, size(axes)] if axes else others)
+    return combined
+
+
+def axes_spanning(length: object) -> Dim:
+    """The axes whose sizes multiply to `length`, in the order of the rule."""
+    expression, session = expression_of(length), ACTIVE.get()
+    names = {symbol.name for symbol in getattr(expression, "free_symbols", ())}
+    free = [axis for axis in session.hints if axis in names]
+    for extra in ((), *((axis,) for axis in session.pinned)):
+        if extent([*free, *extra]) == expression:
+            return tuple(axis for axis in session.hints if axis in (*free, *extra))
+    stop(f"a length of {length} is not that of any axes")
+
+
+def _holds(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
+    """Decides a comparison for all sizes if it can, and otherwise records a guard."""
+    difference = sympy.expand(left - right)
+    symbols = difference.free_symbols
+    if any(symbol.is_Dummy for symbol in symbols):
+        stop("a branch depends on a loop's index")
+    from_zero = {s: 1 + sympy.Dummy(integer=True, nonnegative=True) for s in symbols}
+    always = relation(sympy.expand(difference.xreplace(from_zero)), 0)
+    if always in (sympy.true, sympy.false):
+        return bool(always)
+    session, guard = ACTIVE.get(), relation(left, right)
+    taken = bool(guard.subs({symbol: session.hints[symbol.name] for symbol in guard.free_symbols}))
+    session.guard(guard if taken else ~guard)
+    return taken
+
+
+def _whole_quotient(left: Any, right: Any) -> Any:
+    quotient = sympy.cancel(left / right)
+    if not quotient.is_integer:
+        stop(
+            f"{left} may not be a multiple of {right}; if a dimension is split, declare its "
+            "parts, as in '(groups k)'"
+        )
+    return quotient
+
+
+def _arithmetic(combine: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
+    def method(self: Size, other: object) -> Any:
+        ACTIVE.get().count()
+        operands = [self.expression, expression_of(other)]
+        if operands[1] is None:
+            return NotImplemented
+        return as_number(combine(*(reversed(operands) if reflected else operands)))
+
+    return method
+
+
+def _comparison(relation: Callable[[Any, Any], Any]) -> Any:
+    def method(self: Size, other: object) -> Any:
+        right = expression_of(other)
+        return NotImplemented if right is None else _holds(relation, self.expression, right)
+
+    return method
+
+
+class Size:
+    """Not an `int`: Python would read the value of a subclass without a trace."""
+
+    __array_ufunc__: Any = None
+
+    def __init__(self, expression: Any) -> None:
+        self.expression = expression
+
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __mul__ = __rmul__ = _arithmetic(operator.mul)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, reflected=True)
+    __truediv__ = _arithmetic(operator.truediv)
+    __rtruediv__ = _arithmetic(operator.truediv, reflected=True)
+    __floordiv__ = _arithmetic(_whole_quotient)
+    __rfloordiv__ = _arithmetic(_whole_quotient, reflected=True)
+    __mod__ = _arithmetic(lambda left, right: 0 * _whole_quotient(left, right))
+    __pow__ = _arithmetic(operator.pow)
+    __eq__, __ne__ = _comparison(sympy.Eq), _comparison(sympy.Ne)
+    __lt__, __le__ = _comparison(sympy.Lt), _comparison(sympy.Le)
+    __gt__, __ge__ = _comparison(sympy.Gt), _comparison(sympy.Ge)
+
+    def __neg__(self) -> Size:
+        return Size(-self.expression)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __index__(self) -> NoReturn:
+        stop(f"the size {self} is used as a plain number, so a proof would hold for one size only")
+
+    __int__ = __float__ = __hash__ = __index__
+
+    def __repr__(self) -> str:
+        return str(self.expression)
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+    def item(self) -> Size:
+        return self
+
+    def astype(self, _: object) -> Size:
+        return self
+
+    def whole(self) -> Size:
+        """What `int` gives."""
+        return Size(_whole_quotient(self.expression, 1))
+
+
+class Shape(tuple[Any, ...]):
+    """A tuple of sizes that can also stand in for a `torch.Size`."""
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        item = super().__getitem__(index)
+        return Shape(item) if isinstance(index, slice) else item
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
+def symbolic_shape(dims: Dims) -> Shape:
+    return Shape(as_number(extent(dim)) for dim in dims)

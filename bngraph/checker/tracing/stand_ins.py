@@ -1,0 +1,280 @@
+"""Stand-ins for the functions that never ask their arguments what to do.
+
+`np.ones((N, D))`, `float(N)`, `len(x)` and `range(C)` would each need a plain number. While a
+function is traced, the globals of its module, and of the user's modules that it reaches, hold
+stand-ins for them. Given nothing symbolic, a stand-in calls the real function.
+"""
+
+import builtins
+import inspect
+import itertools
+import math
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from bngraph.checker.tracing import shapes
+from bngraph.checker.tracing.array import Symbolic, indices, lift
+from bngraph.checker.tracing.numpy_functions import NumpyArray, as_array
+from bngraph.checker.tracing.session import ACTIVE, stop
+from bngraph.checker.tracing.sizes import Shape, Size, as_number, axes_spanning, expression_of
+from bngraph.checker.tracing.torch_functions import TorchArray
+
+_LIBRARIES: dict[str, type[Symbolic]] = {
+    **dict.fromkeys(("math", "numpy", "numpy.linalg", "scipy.special", "jax.numpy"), NumpyArray),
+    **dict.fromkeys(("torch", "torch.nn.functional", "torch.linalg", "torch.special"), TorchArray),
+}
+_PACKAGES = {name.partition(".")[0] for name in _LIBRARIES} | {"itertools"}
+_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+
+
+def is_symbolic(value: object) -> bool:
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
+        return any(map(is_symbolic, value))
+    return isinstance(value, Symbolic | Size | _Range)
+
+
+def _real(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_real, value))
+    return value.real_function if isinstance(value, StandIn) else value
+
+
+class StandIn:
+    """It can also be used as the type or dtype that it stands for."""
+
+    def __init__(self, real: Any, symbolic: Callable[..., Any], *, eager: bool = False) -> None:
+        self.real_function, self._symbolic, self._eager = real, symbolic, eager
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _real(args), {name: _real(value) for name, value in kwargs.items()}
+        symbolic = self._eager or is_symbolic([*args, *kwargs.values()])
+        return (self._symbolic if symbolic else self.real_function)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        real = self.real_function
+        return np.dtype(real) if name == "dtype" else getattr(real, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.real_function == _real(other))
+
+    def __hash__(self) -> int:
+        return hash(self.real_function)
+
+    def __or__(self, other: object) -> Any:
+        return self.real_function | _real(other)
+
+    __ror__ = __or__
+
+
+class _Range:
+    """`range(C)`, or `range(0, C, k)` where `k` is the length of C's inner axes."""
+
+    def __init__(self, *bounds: Any) -> None:
+        start, end, self.step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        if expression_of(start) != 0:
+            stop("a loop skips a part of an axis")
+        count = expression_of(end) / expression_of(self.step)
+        if not count.is_integer:
+            stop(f"a loop goes over {end} in blocks of {self.step}")
+        self.axes = axes_spanning(as_number(count))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (index * self.step for index in indices(self.axes))
+
+    __reversed__ = __iter__
+
+    def __getitem__(self, index: Any) -> Any:
+        return index * self.step
+
+
+def _is_loop_list(items: Any) -> bool:
+    """Whether a list holds what the two rounds of a loop gave."""
+    if not isinstance(items, list | tuple) or len(items) != 2:
+        return False
+    if not all(isinstance(item, Symbolic) for item in items):
+        return False
+    return any("#" in axis for axis in items[0].node.axes - items[1].node.axes)
+
+
+def _length(value: Any) -> Any:
+    if _is_loop_list(value):
+        value = shapes.gather(value)
+    return value.shape[0] if isinstance(value, Symbolic) else len(value)
+
+
+def _sum(items: Iterable[Any], start: Any = 0) -> Any:
+    listed = items if isinstance(items, Symbolic) else list(items)
+    if isinstance(listed, Symbolic) or _is_loop_list(listed):
+        return start + NumpyArray.call("sum", (listed, 0), {})
+    return sum(listed, start)
+
+
+def _zip(*sequences: Any, strict: bool = False) -> Iterator[Any]:
+    if not all(isinstance(each, Symbolic | _Range) for each in sequences):
+        return zip(*sequences, strict=strict)
+    first = sequences[0]
+    axes = first.axes if isinstance(first, _Range) else first.dims[0]
+    return (tuple(each[index] for each in sequences) for index in indices(axes))
+
+
+def _enumerate(items: Any, start: int = 0) -> Iterator[Any]:
+    if not isinstance(items, Symbolic):
+        return enumerate(items, start)
+    return ((index + start, items[index]) for index in indices(items.dims[0]))
+
+
+def _nested(*loops: Any) -> Iterator[tuple[Any, ...]]:
+    if not loops:
+        return iter([()])
+    return ((first, *rest) for first in loops[0] for rest in _nested(*loops[1:]))
+
+
+def _ndindex(*lengths: Any) -> Iterator[tuple[Any, ...]]:
+    return _nested(*((_Range if is_symbolic(n) else range)(n) for n in shapes.listed(lengths)))
+
+
+def _extreme(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*values: Any, **options: Any) -> Any:
+        arrays = len(values) == 2 and any(isinstance(value, Symbolic) for value in values)
+        return NumpyArray.call(name, values, {}) if arrays else real(*values, **options)
+
+    return function
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    if isinstance(value, Size):
+        example: Any = 1 if value.expression.is_integer else 1.0
+    elif isinstance(value, TorchArray):
+        example = sys.modules["torch"].empty(0)
+    elif isinstance(value, Symbolic):
+        example = np.empty(0) if value.dims else np.float64(1)
+    else:
+        example = value
+    return isinstance(example, kinds)
+
+
+def _converter(dtype: Any) -> Callable[[Any], Any]:
+    def convert(value: Any) -> Any:
+        if isinstance(value, Size):
+            return value if np.dtype(dtype).kind == "f" else value.whole()
+        array = as_array(NumpyArray, value, dtype).copied()
+        return array.viewed(()) if dtype is float else array
+
+    return convert
+
+
+_BUILTINS = {
+    "len": StandIn(len, _length),
+    "range": StandIn(range, _Range),
+    "float": StandIn(float, _converter(float)),
+    "int": StandIn(int, _converter(int)),
+    "sum": StandIn(sum, _sum, eager=True),
+    "zip": StandIn(zip, _zip),
+    "enumerate": StandIn(enumerate, _enumerate),
+    "max": StandIn(max, _extreme("maximum", max)),
+    "min": StandIn(min, _extreme("minimum", min)),
+    "isinstance": StandIn(isinstance, _isinstance),
+}
+
+
+def _library_call(kind: type[Symbolic], name: str, *args: Any, **kwargs: Any) -> Any:
+    # A size has no library of its own, so it takes that of the function.
+    result = kind.call(name, args, kwargs)
+    return as_array(kind, result) if type(result) is Symbolic else result
+
+
+def _stand_ins() -> dict[int, StandIn]:
+    """By the identity of the real function, for the libraries that have been imported."""
+    found = [
+        StandIn(real, partial(_library_call, kind, name))
+        for library, kind in _LIBRARIES.items()
+        for name in kind.functions
+        if callable(real := getattr(sys.modules.get(library), "__dict__", {}).get(name))
+    ]
+    numbers = (np.float16, np.float32, np.float64, np.int32, np.int64)
+    found += [StandIn(number, _converter(number)) for number in numbers]
+    found += [StandIn(np.ndindex, _ndindex), StandIn(itertools.product, _nested)]
+    found += [StandIn(math.fsum, _sum, eager=True)]
+    if torch := sys.modules.get("torch"):
+        found.append(StandIn(torch.Size, Shape))
+    if lax := sys.modules.get("jax.lax"):
+        found.append(StandIn(lax.rsqrt, lambda value: lift(value) ** -0.5))
+    return {id(each.real_function): each for each in found}
+
+
+class _Library:
+    """A module whose functions are stand-ins."""
+
+    def __init__(self, module: ModuleType, stand_ins: dict[int, StandIn]) -> None:
+        self._module, self._stand_ins = module, stand_ins
+
+    def __getattr__(self, name: str) -> Any:
+        return _replacement(getattr(self._module, name), self._stand_ins)
+
+
+def _replacement(value: Any, stand_ins: dict[int, StandIn]) -> Any:
+    if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _PACKAGES:
+        return _Library(value, stand_ins)
+    return stand_ins.get(id(value), value)
+
+
+def _namespace_of(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, ModuleType):
+        return vars(value)
+    if isinstance(value, partial):
+        return _namespace_of(value.func)
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        namespace: dict[str, Any] = inspect.unwrap(value).__globals__
+        return namespace
+    module = sys.modules.get((value if isinstance(value, type) else type(value)).__module__)
+    return vars(module) if module else None
+
+
+def user_namespaces(functions: Iterable[Any]) -> list[dict[str, Any]]:
+    """The globals of `functions`, and of the modules they reach that are not installed ones."""
+    found = {id(each): each for function in functions if (each := _namespace_of(function))}
+    pending = [namespace for namespace in found.values() if not _is_installed(namespace)]
+    while pending:
+        for value in list(pending.pop().values()):
+            namespace = _namespace_of(value)
+            if namespace and id(namespace) not in found and not _is_installed(namespace):
+                found[id(namespace)] = namespace
+                pending += [namespace] if "__file__" in namespace else []
+    return list(found.values())
+
+
+def _is_installed(namespace: dict[str, Any]) -> bool:
+    name, file = str(namespace.get("__name__")), str(namespace.get("__file__"))
+    package = name.partition(".")[0]
+    return package in (*sys.stdlib_module_names, "bngraph") or file.startswith(_INSTALLED)
+
+
+@contextmanager
+def standing_in(namespaces: list[dict[str, Any]]) -> Iterator[None]:
+    stand_ins, session, real_import = _stand_ins(), ACTIVE.get(), builtins.__import__
+    session.namespaces.update(map(id, namespaces))
+
+    def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
+        module = real_import(name, globals, *args, **kwargs)
+        return _replacement(module, stand_ins) if id(globals) in session.namespaces else module
+
+    originals = [dict(namespace) for namespace in namespaces]
+    try:
+        for namespace, original in zip(namespaces, originals, strict=True):
+            replaced = {name: _replacement(value, stand_ins) for name, value in original.items()}
+            namespace.update(_BUILTINS | replaced)
+        builtins.__import__ = importing
+        yield
+    finally:
+        builtins.__import__ = real_import
+        for namespace, original in zip(namespaces, originals, strict=True):
+            for name in namespace.keys() - original.keys():
+                del namespace[name]
+            namespace.update(original)
