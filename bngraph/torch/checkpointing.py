@@ -8,13 +8,17 @@ recomputation is handed copies of those, and so its updates go nowhere.
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import _disable_current_modes
 
 _State = list[Tensor | None]
 _REENTRANT_FORWARD = checkpoint.CheckpointFunction.forward.__code__
@@ -60,7 +64,21 @@ def recomputed_state(key: str, state: Sequence[Tensor | None]) -> _State | None:
 
 
 def _copied(state: Sequence[Tensor | None]) -> _State:
-    return [None if tensor is None else tensor.clone() for tensor in state]
+    # Hidden from selective checkpointing, which wants to see the same operations both times.
+    with _disable_current_modes():  # type: ignore[no-untyped-call]
+        return [None if tensor is None else tensor.clone() for tensor in state]
+
+
+@contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Has `torch.compile` save what is traced meanwhile. Its backward would see the new state."""
+    mode = get_proxy_mode()
+    nodes = mode.tracer.graph.nodes if mode else []
+    before = len(nodes)
+    yield
+    for node in islice(reversed(nodes), len(nodes) - before):
+        if "recompute" in node.meta:
+            node.meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
 
 
 def _enclosing_regions() -> Iterator[tuple[Any, object]]:

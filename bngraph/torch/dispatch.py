@@ -73,17 +73,16 @@ def _traced() -> bool:
 def _under_checkpoint(
     mode: Mode, arguments: list[Any], counter: Tensor | None
 ) -> tuple[list[Any], Tensor | None]:
-    state = [arguments[slot] for slot in mode.state_slots]
-    tensors = [each for each in state if each is not None]
+    state = [*(arguments[slot] for slot in mode.state_slots), counter]
+    tensors = [each for each in state if isinstance(each, Tensor)]
     if not tensors or any(map(is_fake, tensors)):
         return arguments, counter
     earlier = recomputed_state(mode.key, state)
     if earlier is None:
         return arguments, counter
-    for slot, tensor in zip(mode.state_slots, earlier, strict=True):
+    for slot, tensor in zip(mode.state_slots, earlier, strict=False):
         arguments[slot] = tensor
-    # A copy advances, so that selective checkpointing sees the same operations both times.
-    return arguments, None if counter is None else counter.clone()
+    return arguments, earlier[-1]
 
 
 def _as_float(name: str, value: Any) -> Any:
@@ -109,7 +108,7 @@ def _run_unusual(
 
 def _wants_operator(values: Mapping[str, Any]) -> bool:
     """An exported program gets PyTorch's own operators, so that it runs without bngraph."""
-    if torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() or torch._C._is_tracing():
         return False
     tensors = [value for value in values.values() if isinstance(value, Tensor)]
     return any(map(is_fake, tensors)) or describe(values.items()) is not None

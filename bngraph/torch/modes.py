@@ -32,6 +32,8 @@ class Mode:
         self.names = (*trace.inputs, *trace.floats)
         roles = [each.role for each in trace.signature.inputs.values()]
         self.state_slots = tuple(slot for slot, role in enumerate(roles) if role == "state")
+        read = set(walk(trace.outputs.values()))
+        self.reads_what_it_updates = any(trace.inputs[name] in read for name in trace.updates)
         self.key = f"{rule.name}_{_digest(trace, self.options, open_axis, batch_axis)}"
         self.prepared: dict[Any, Any] = {}
 

@@ -2,19 +2,23 @@
 
 Both are pure, as `register_autograd` demands: the forward returns the new state, and its caller
 copies that in. It returns the outputs, then the values that it made for the backward, then state.
+Autograd does not look into a list with gaps, so `present` says which arguments `tensors` holds.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from bngraph.errors import ArrayError
+from bngraph.errors import ArrayError, BackendError
 from bngraph.schedule.arrays import ITEM_BYTES, Form
 from bngraph.torch import composite
+from bngraph.torch.checkpointing import never_recomputed
 from bngraph.torch.collectives import ranks_of
 from bngraph.torch.modes import MODES, Mode
 from bngraph.torch.prepared import (
@@ -38,9 +42,10 @@ def call(
 ) -> tuple[list[Tensor], dict[str, Tensor]]:
     """The outputs, and the new value of each state."""
     case = _case(mode, values, lengths, group)
-    tensors = [each if isinstance(each, Tensor) else None for each in map(values.get, mode.names)]
-    saving = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    results = forward(mode.key, tensors, _numbers(mode, values), lengths, group, saving)
+    arguments = _flattened(mode, mode.names, values)
+    saving = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments[1])
+    with never_recomputed() if mode.reads_what_it_updates else nullcontext():
+        results = torch.ops.bngraph.forward(*arguments, list(lengths), group, saving)
     updated = _updated(case)
     new_state = dict(zip(updated, results[len(results) - len(updated) :], strict=True))
     return results[: len(case.outputs)], new_state
@@ -50,17 +55,28 @@ def _case(mode: Mode, values: Mapping[str, Any], lengths: Sequence[int], group: 
     return Case(mode, forms_of(values), lengths, checked_device(mode, values), ranks_of(group))
 
 
-def _numbers(mode: Mode, values: Mapping[str, Any]) -> list[float]:
-    """One for each float. It is not read where a tensor is given for that float."""
+def _flattened(mode: Mode, names: Sequence[str], values: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The first four arguments of either operator."""
+    present = [isinstance(values.get(name), Tensor) for name in names]
     floats = (values[name] for name in mode.trace.floats)
-    return [0.0 if isinstance(value, Tensor) else value for value in floats]
+    numbers = [0.0 if isinstance(value, Tensor) else value for value in floats]
+    return mode.key, [values[name] for name in compress(names, present)], present, numbers
 
 
-def _values(
-    mode: Mode, names: Sequence[str], tensors: Sequence[Tensor | None], numbers: Sequence[float]
-) -> dict[str, Any]:
-    present = {name: each for name, each in zip(names, tensors, strict=True) if each is not None}
-    return dict(zip(mode.trace.floats, numbers, strict=True)) | present
+def _values(mode: Mode, names: Sequence[str], *flattened: Any) -> dict[str, Any]:
+    tensors, present, numbers = flattened
+    given = dict(zip(compress(names, present), tensors, strict=True))
+    return dict(zip(mode.trace.floats, numbers, strict=True)) | given
+
+
+def _described(values: Mapping[str, Any]) -> Described:
+    if forward_ad._current_level >= 0:
+        # PyTorch would give the results no tangent, and that reads as zero.
+        raise BackendError("a traced bngraph layer has no forward mode: call the layer itself")
+    given = describe(values.items())
+    if given is None:
+        raise ArrayError("a tensor has no memory of its own: pass ordinary dense tensors")
+    return given
 
 
 def _updated(case: Case) -> list[str]:
@@ -68,53 +84,27 @@ def _updated(case: Case) -> list[str]:
     return [n for n in setting.passes.updates if case.ranks or n in setting.binding.live_updates]
 
 
-def _made(case: Case) -> list[str]:
-    return [name for name in case.kept if name in case.copied or name not in case.mode.names]
-
-
 def _result_names(case: Case, saving: bool) -> list[str]:
-    return [*case.outputs, *(_made(case) if saving else ()), *map(case.new_state, _updated(case))]
+    made = [name for name in case.kept if name in case.copied or name not in case.mode.names]
+    return [*case.outputs, *(made if saving else ()), *map(case.new_state, _updated(case))]
 
 
-def _described(values: Mapping[str, Any]) -> Described:
-    given = describe(values.items())
-    if given is None:
-        raise ArrayError("a tensor has no memory of its own: pass ordinary dense tensors")
-    return given
-
-
-@torch.library.custom_op("bngraph::forward", mutates_args=())
-def forward(
-    mode: str,
-    tensors: list[Tensor | None],
-    numbers: list[float],
-    lengths: list[int],
-    group: str | None,
-    saving: bool,
-) -> list[Tensor]:
-    found, ranks = MODES[mode], ranks_of(group)
-    given = _described(_values(found, found.names, tensors, numbers))
-    key = ("pure forward", given.key, tuple(lengths), ranks, saving)
-    prepared = found.prepared.get(key) or remember(
-        found.prepared,
-        key,
-        partial(Forward, found, given, lengths, ranks, saving=saving, pure=True),
+def _forward(key: str, *arguments: Any) -> list[Tensor]:
+    *flattened, lengths, group, saving = arguments
+    mode, ranks = MODES[key], ranks_of(group)
+    given = _described(_values(mode, mode.names, *flattened))
+    call = ("pure forward", given.key, tuple(lengths), ranks, saving)
+    forward: Forward = mode.prepared.get(call) or remember(
+        mode.prepared, call, partial(Forward, mode, given, lengths, ranks, saving=saving, pure=True)
     )
-    values = prepared(given.values, given.addresses)
-    return [values[name] for name in _result_names(prepared.case, saving)]
+    values = forward(given.values, given.addresses)
+    return [values[name] for name in _result_names(forward.case, saving)]
 
 
-@forward.register_fake
-def _(
-    mode: str,
-    tensors: list[Tensor | None],
-    numbers: list[float],
-    lengths: list[int],
-    group: str | None,
-    saving: bool,
-) -> list[Tensor]:
-    values = _values(MODES[mode], MODES[mode].names, tensors, numbers)
-    case = _case(MODES[mode], values, lengths, group)
+def _fake_forward(key: str, *arguments: Any) -> list[Tensor]:
+    *flattened, lengths, group, saving = arguments
+    values = _values(MODES[key], MODES[key].names, *flattened)
+    case = _case(MODES[key], values, lengths, group)
     forms = case.forward_call(forms_of(values), {}, saving, pure=True).forms
     return [
         values[name].clone() if name in case.copied else allocate(forms[name], case.device)
@@ -133,92 +123,81 @@ def _encoded(case: Case) -> list[int]:
     return code
 
 
-def _decoded(mode: Mode, code: Iterator[int]) -> dict[str, Form]:
+def _decoded_case(
+    mode: Mode, code: Iterator[int], lengths: list[int], device: torch.device, group: str | None
+) -> Case:
     forms = {}
     for name in mode.trace.inputs:
         if (dtype := next(code)) != _ABSENT:
             rank = next(code)
             forms[name] = Form(tuple(islice(code, rank)), tuple(islice(code, rank)), _DTYPES[dtype])
-    return forms
+    return Case(mode, forms, lengths, device, ranks_of(group))
 
 
 def _backward_names(case: Case) -> tuple[str, ...]:
     return (*case.kept, *case.mode.trace.floats, *case.cotangents)
 
 
-def _backward_case(
-    mode: Mode, tensors: list[Any], forms: list[int], lengths: list[int], group: str | None
-) -> Case:
-    return Case(mode, _decoded(mode, iter(forms)), lengths, tensors[-1].device, ranks_of(group))
-
-
-@torch.library.custom_op("bngraph::backward", mutates_args=())
-def backward(
-    mode: str,
-    tensors: list[Tensor | None],
-    numbers: list[float],
-    forms: list[int],
-    lengths: list[int],
-    group: str | None,
-    wanted: list[bool],
-) -> list[Tensor]:
-    found, device = MODES[mode], getattr(tensors[-1], "device", None)
-    key = ("pure backward", tuple(forms), tuple(lengths), ranks_of(group), device)
-    case: Case = found.prepared.get(key) or remember(
-        found.prepared, key, partial(_backward_case, found, tensors, forms, lengths, group)
+def _backward(key: str, *arguments: Any) -> list[Tensor]:
+    *flattened, lengths, group, forms, wanted = arguments
+    mode, device = MODES[key], flattened[0][0].device
+    call = ("pure backward", tuple(forms), tuple(lengths), ranks_of(group), device)
+    case: Case = mode.prepared.get(call) or remember(
+        mode.prepared, call, partial(_decoded_case, mode, iter(forms), lengths, device, group)
     )
-    given = _described(_values(found, _backward_names(case), tensors, numbers))
-    return case.gradients(_wrt(found, wanted), given, {})
+    given = _described(_values(mode, _backward_names(case), *flattened))
+    return case.gradients(tuple(compress(mode.names, wanted)), given, {})
 
 
-@backward.register_fake
-def _(
-    mode: str,
-    tensors: list[Tensor | None],
-    numbers: list[float],
-    forms: list[int],
-    lengths: list[int],
-    group: str | None,
-    wanted: list[bool],
-) -> list[Tensor]:
-    case = _backward_case(MODES[mode], tensors, forms, lengths, group)
-    values, wrt = (
-        _values(case.mode, _backward_names(case), tensors, numbers),
-        _wrt(case.mode, wanted),
-    )
-    results = case.setting.backward(wrt, case.backward_forms(values), {}, {}).forms
-    names = case.setting.passes.gradient_names
-    return [allocate(results[names[name]], case.device) for name in wrt]
-
-
-def _wrt(mode: Mode, wanted: Sequence[bool]) -> tuple[str, ...]:
-    return tuple(name for name, needed in zip(mode.names, wanted, strict=True) if needed)
+def _fake_backward(key: str, *arguments: Any) -> list[Tensor]:
+    *flattened, lengths, group, forms, wanted = arguments
+    mode, device = MODES[key], flattened[0][0].device
+    case = _decoded_case(mode, iter(forms), lengths, device, group)
+    given = case.backward_forms(_values(mode, _backward_names(case), *flattened))
+    wrt = tuple(compress(mode.names, wanted))
+    results = case.setting.backward(wrt, given, {}, {}).forms
+    return [allocate(results[case.setting.passes.gradient_names[name]], device) for name in wrt]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    key, tensors, numbers, lengths, group, saving = inputs
+    key, tensors, present, numbers, lengths, group, saving = inputs
     mode = MODES[key]
-    values = _values(mode, mode.names, tensors, numbers)
+    values = _values(mode, mode.names, tensors, present, numbers)
     case = _case(mode, values, lengths, group)
-    floats = tensors[len(mode.trace.inputs) :]
+    wanted = [getattr(values.get(name), "requires_grad", False) for name in mode.names]
+    if not saving:
+        raise BackendError("this graph was traced without gradients: trace it again with them")
     values |= zip(_result_names(case, saving), output, strict=True)
-    ctx.save_for_backward(*(values.get(name) for name in case.kept), *floats)
+    kept = [name for name in _backward_names(case) if isinstance(values.get(name), Tensor)]
+    ctx.save_for_backward(*(values[name] for name in kept))
     ctx.mark_non_differentiable(*output[len(case.outputs) :])
-    wanted = [each is not None and each.requires_grad for each in tensors]
-    ctx.state = case, numbers, lengths, group, wanted
+    ctx.state = case, kept, wanted, present, numbers, lengths, group
 
 
 def _differentiate(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
-    case, numbers, lengths, group, wanted = ctx.state
-    mode, tensors = case.mode, [*ctx.saved_tensors, *cotangents[: len(case.outputs)]]
+    case, kept, wanted, present, numbers, lengths, group = ctx.state
+    mode, names = case.mode, (*case.mode.trace.floats, *kept, *case.cotangents)
+    values = dict(zip(names, (*numbers, *ctx.saved_tensors, *cotangents), strict=False))
     if torch.is_grad_enabled():
         refuse_when_sharded(group, "higher derivatives")
-        values = _values(mode, _backward_names(case), tensors, numbers)
-        gradients = composite.backward(case.setting, _wrt(mode, wanted), values, {})
+        found = composite.backward(case.setting, tuple(compress(mode.names, wanted)), values, {})
     else:
-        gradients = backward(mode.key, tensors, numbers, _encoded(case), lengths, group, wanted)
-    remaining = iter(gradients)
-    return None, [next(remaining) if needed else None for needed in wanted], None, None, None, None
+        arguments = _flattened(mode, _backward_names(case), values)
+        found = torch.ops.bngraph.backward(*arguments, lengths, group, _encoded(case), wanted)
+    remaining = iter(found)
+    gradients = [next(remaining) if needed else None for needed in compress(wanted, present)]
+    # PyTorch takes an empty list for one of tensors, and wants one back.
+    return None, gradients, None, None if numbers else [], None if lengths else [], None, None
 
 
-forward.register_autograd(_differentiate, setup_context=_setup_context)
+def _register(name: str, own_arguments: str, real: Any, fake: Any) -> Any:
+    shared = "str mode, Tensor[] tensors, bool[] present, float[] numbers, SymInt[] lengths"
+    schema = f"({shared}, str? group, {own_arguments}) -> Tensor[]"
+    operator = torch.library.custom_op(f"bngraph::{name}", real, mutates_args=(), schema=schema)
+    operator.register_fake(fake)
+    return operator
+
+
+_FORWARD = _register("forward", "bool saving", _forward, _fake_forward)
+_FORWARD.register_autograd(_differentiate, setup_context=_setup_context)
+_BACKWARD = _register("backward", "SymInt[] forms, bool[] wanted", _backward, _fake_backward)
