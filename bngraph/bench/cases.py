@@ -59,9 +59,14 @@ class Case:
         return self.options.get("layout")
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """The options but for the layout, which the strides of a case's tensors carry."""
+        return {name: value for name, value in self.options.items() if name != "layout"}
+
+    @property
     def title(self) -> str:
         """All but the shape."""
-        options = [f"{name}={value}" for name, value in self.options.items() if name != "layout"]
+        options = [f"{name}={value}" for name, value in self.settings.items()]
         return " ".join(filter(None, [self.rule.name, *options, self.layout, self.dtype]))
 
     def __str__(self) -> str:
@@ -86,6 +91,7 @@ _Member = tuple[Rule, tuple[int, ...], str | None, dict[str, Any], int]
 
 
 def _members(suite: str) -> Iterator[_Member]:
+    shape: tuple[int, ...]
     if suite == "resnet50":
         for (channels, side), layers in RESNET50.items():
             yield from _both_layouts(rules.batch_norm, (128, channels, side, side), layers)

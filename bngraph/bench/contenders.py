@@ -41,11 +41,11 @@ class Contender(ABC):
 
 
 class Bngraph(Contender):
+    """The operator itself, which takes CPU tensors to the NumPy back end."""
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        # The tensors are indexed in the rule's own order, and their strides carry the layout.
-        options = {name: value for name, value in problem.case.options.items() if name != "layout"}
-        self._op = Op(problem.case.rule, options)
+        self._op = Op(problem.case.rule, problem.case.settings)
 
     def forward(self, copy: int) -> Any:
         return self._op.forward(*self.problem.samples[copy].inputs.values())
@@ -73,6 +73,15 @@ class Autograd(Contender):
     def backward(self, copy: int, forwarded: Any) -> Any:
         cotangents = self.problem.samples[copy].cotangents
         return self.problem.gradients(forwarded, self._leaves[copy], cotangents)
+
+
+def bngraph_layer(problem: Problem) -> Contender:
+    """Under autograd, as `bngraph.torch` runs it, so that its wall time has what its peers' has."""
+    from bngraph.torch.dispatch import run
+    from bngraph.torch.modes import mode_of
+
+    mode, floats = mode_of(problem.case.rule, problem.case.settings), problem.floats.values()
+    return Autograd(problem, lambda *inputs: list(run(mode, (*inputs, *floats))))
 
 
 def composite_forward(problem: Problem) -> Forward:
@@ -109,7 +118,7 @@ def native_forward(problem: Problem, batch_norm: Callable[..., Any]) -> Forward 
         total = x + residual
         return [functional.rms_norm(total, list(trailing), scale, eps), total]
 
-    forwards: dict[Rule, Forward] = {
+    forwards: dict[Rule, Any] = {
         rules.batch_norm: lambda *inputs: [normalized(*inputs)],
         rules.batch_norm_relu: lambda *inputs: [normalized(*inputs).relu()],
         rules.batch_norm_add_relu: lambda *inputs: [(normalized(*inputs[:5]) + inputs[5]).relu()],

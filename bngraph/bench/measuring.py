@@ -60,7 +60,7 @@ def measure(
     measurement = Measurement(case, problem.nbytes, copies)
     measurement.past_cache = clock.on_card and copies * problem.nbytes > 2 * clock.cache_bytes
     # A compiled backward that reuses its saved tensors' memory could run only once.
-    with clock.session(), autograd_compiler.patch(donated_buffer=False):  # type: ignore[attr-defined]
+    with clock.session(), autograd_compiler.patch(donated_buffer=False):
         try:
             problem.fill(copies)
             measurement.floor = _floor(problem, clock)
@@ -91,8 +91,9 @@ def _floor(problem: Problem, clock: Clock) -> dict[str, Times]:
 
 def _entry(name: str, problem: Problem, clock: Clock) -> Entry | None:
     problem.reset_state()
+    make = contenders.bngraph_layer if name == OURS and clock.on_card else MAKERS[name]
     try:
-        contender = MAKERS[name](problem)
+        contender = make(problem)
         return None if contender is None else _checked_then_timed(contender, clock)
     except Exception as error:  # a peer may raise anything, and that ends only its own turn
         if name == OURS and not isinstance(error, BackendError | torch.OutOfMemoryError):

@@ -1,18 +1,17 @@
 """Each contender's speed as a share of the floor's, one row for each case."""
 
-from pathlib import Path
+from typing import BinaryIO
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from bngraph.bench.records import OURS, PEERS, Measurement, resnet50_networks, total
 from bngraph.bench.report import Report
-from bngraph.errors import OptionError
 
 _MARKERS = dict(zip((OURS, *PEERS), "osD^vPX", strict=True))
 
 
-def save_plot(report: Report, path: Path) -> None:
+def save_plot(report: Report, file: BinaryIO, kind: str) -> None:
     rows: dict[str, list[Measurement]] = {
         f"ResNet-50's 53 layers, {name}": layers
         for name, layers in resnet50_networks(report.measurements).items()
@@ -41,7 +40,4 @@ def save_plot(report: Report, path: Path) -> None:
     axes.set_title(report.device)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=len(_MARKERS) + 1, frameon=False)
-    try:
-        figure.savefig(path)
-    except OSError as error:
-        raise OptionError(f"cannot write {path}: {error.strerror}") from None
+    figure.savefig(file, format=kind)

@@ -66,8 +66,7 @@ class Measurement:
             "dtype": case.dtype,
             "options": {
                 name: value if isinstance(value, int | str) else str(value)
-                for name, value in case.options.items()
-                if name != "layout"
+                for name, value in case.settings.items()
             },
             "suite": case.suite,
             "layers": case.layers,

@@ -21,6 +21,7 @@ from bngraph.cli.arguments import (
     read_options,
     read_shape,
 )
+from bngraph.cli.files import replacing
 from bngraph.cli.loading import load_rule
 from bngraph.errors import BackendError, OptionError
 
@@ -104,7 +105,8 @@ def bench(
     if plot:
         from bngraph.bench.plot import save_plot
 
-        save_plot(report, plot)
+        with replacing(plot) as file:
+            save_plot(report, file, plot.suffix[1:].lower())
     if report.interrupted or not report.correct:
         raise typer.Exit(_INTERRUPTED if report.correct else _FAILED_CHECK)
 
@@ -126,8 +128,7 @@ def _check_destinations(plot: Path | None, output: Path | None) -> None:
             raise OptionError(f"--plot takes a {' or '.join(_PLOT_FORMATS)} file, not {plot}")
         _require("matplotlib", "--plot draws with matplotlib")
     for path in filter(None, (plot, output)):
-        place = path if path.exists() else path.parent
-        if path.is_dir() or not path.parent.is_dir() or not os.access(place, os.W_OK):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise OptionError(f"cannot write {path}: name a file in a folder that can be written")
 
 
@@ -142,7 +143,5 @@ def _deliver(
         for paragraph in paragraphs:
             out.print(paragraph, crop=False)
     if output:
-        try:
-            output.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-        except OSError as error:
-            raise OptionError(f"cannot write {output}: {error.strerror}") from None
+        with replacing(output) as file:
+            file.write(f"{json.dumps(record, indent=2)}\n".encode())

@@ -3,7 +3,7 @@ import pytest
 from bngraph.backends.emulator import Emulator, prewarm
 from bngraph.backends.libraries import named_library
 from tests.device import kernels
-from tests.device.mock_cuda import install
+from tests.device.mock_cuda import install, torch_library
 
 
 @pytest.fixture(params=[0, 1, 2, pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -18,3 +18,10 @@ def on_gpu(request):
 @pytest.fixture
 def mock_cuda(monkeypatch):
     yield from install(monkeypatch)
+
+
+@pytest.fixture(params=["cupy", "torch"])
+def mocked(request, mock_cuda, monkeypatch):
+    if request.param == "cupy":
+        return named_library("cuda")
+    return torch_library(mock_cuda, monkeypatch)

@@ -6,7 +6,6 @@ which checks its name and arguments before it finds that there is no driver.
 """
 
 import ctypes
-import dataclasses
 import itertools
 import threading
 from contextlib import contextmanager, suppress
@@ -17,12 +16,12 @@ import pytest
 
 from bngraph.backends import libraries
 from bngraph.backends.cuda import card, counters, nvrtc
-from bngraph.backends.emulator import TINY, Emulator
+from bngraph.backends.emulator import Emulator
 from bngraph.backends.emulator.compiler import entry
 from bngraph.backends.interface import Form
 from bngraph.backends.libraries.strided import extent
+from tests.device.skeletons import ROOMY as DEVICE
 
-DEVICE = dataclasses.replace(TINY, shared_per_sm=100 << 10, shared_per_block=99 << 10)
 CONTEXTS = (0xC0, 0xC1)
 ATTRIBUTES = {  # by the numbers of cudaDeviceAttr in driver_types.h
     16: DEVICE.sm_count,
@@ -48,10 +47,14 @@ class MockCuda:
         self.thread = ThreadState()
         self.sources, self.functions, self.modules = {}, [None], [None]
         self.captures, self.capture_ids = {}, itertools.count(1)
-        self.allocations, self.launches = [], []
+        self.allocations, self.launches, self.graph_pool = [], [], []
+        self.events, self.milliseconds = {}, len
 
     def allocate(self, size):
-        return self.emulator.empty(Form((size,), (1,), "uint8"))
+        array = self.emulator.empty(Form((size,), (1,), "uint8"))
+        if self.captures:
+            self.graph_pool.append(array)
+        return array
 
     def require(self, condition, error):
         if not condition:
@@ -173,6 +176,23 @@ class MockCuda:
     def streamSynchronize(self, stream):
         self.require(stream not in self.captures, "cudaErrorStreamCaptureUnsupported")
 
+    def eventCreate(self):
+        self.events[len(self.events) + 1] = None
+        return len(self.events)
+
+    def eventRecord(self, event, stream):
+        self.require(stream not in self.captures, "an event in a capture has no time")
+        self.events[event] = len(self.emulator.launches)
+
+    def eventSynchronize(self, event):
+        self.require(not self.captures, "cudaErrorStreamCaptureUnsupported")
+
+    def eventElapsedTime(self, start, end):
+        return self.milliseconds(self.emulator.launches[self.events[start] : self.events[end]])
+
+    def eventDestroy(self, event):
+        self.events[event] = "destroyed"
+
     def streamIsCapturing(self, stream):
         self.require(stream or not self.captures, "cudaErrorStreamCaptureImplicit")
         return stream in self.captures
@@ -255,4 +275,6 @@ def torch_library(mock, monkeypatch):
     monkeypatch.setattr(
         torch._C, "_cuda_getCurrentRawStream", lambda index: mock.thread.stream, raising=False
     )
-    return TorchCudaLibrary(0)
+    library = TorchCudaLibrary(0)
+    monkeypatch.setitem(libraries._finders, torch.Tensor, lambda _: library)
+    return library

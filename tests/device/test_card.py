@@ -11,14 +11,7 @@ from bngraph.backends.cuda.card import card
 from bngraph.backends.interface import Form
 from bngraph.backends.libraries import gpu_available, library_of, named_library, numpy_dtype
 from tests.device import kernels
-from tests.device.mock_cuda import CONTEXTS, DEVICE, torch_library
-
-
-@pytest.fixture(params=["cupy", "torch"])
-def mocked(request, mock_cuda, monkeypatch):
-    if request.param == "cupy":
-        return named_library("cuda")
-    return torch_library(mock_cuda, monkeypatch)
+from tests.device.mock_cuda import CONTEXTS, DEVICE
 
 
 def on_new_thread(function):

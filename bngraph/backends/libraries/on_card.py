@@ -26,6 +26,9 @@ class CardLibrary(ABC):
     def address(self, array: Any) -> int: ...
 
     @abstractmethod
+    def writable(self, array: Any) -> bool: ...
+
+    @abstractmethod
     def empty(self, form: Form) -> Any: ...
 
     @abstractmethod

@@ -18,7 +18,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        scalar: type[np.generic] = ml_dtypes.bfloat16
+        return np.dtype(scalar)
     try:
         return np.dtype(name)
     except TypeError:
