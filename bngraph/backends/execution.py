@@ -30,8 +30,9 @@ def prepare(call: Call, library: Library) -> Runner:
 
         return NumpyRunner(call, library)
     from bngraph.backends.cuda.runner import KernelRunner
+    from bngraph.backends.cuda.tuning import tuned_plan
 
-    return KernelRunner(call, library, library.gpu)
+    return KernelRunner(call, library, library.gpu, tuned_plan(call, library))
 
 
 def find_library(name: str, array: object) -> Library:

@@ -19,7 +19,7 @@ from bngraph.schedule.stages import Accumulator, part_total
 Block: TypeAlias = tuple[slice, ...]
 
 # Blocks are a small share of the input, so that their float64 temporaries stay under its size.
-_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS_PER_INPUT = 1 << 10, 1 << 16, 32
+_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS_PER_INPUT = 1 << 12, 1 << 16, 16
 # Merging costs as much per cell as a few elements do, so a block has this many per cell.
 _ELEMENTS_PER_CELL = 32
 

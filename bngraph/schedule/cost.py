@@ -20,7 +20,7 @@ _INSTRUCTIONS_PER_MICROSECOND = 128 * 1700
 _LATENCY = 0.5
 # A second read counts on L2, which other work may take, so it must win by more than noise; and
 # by more than the model's error, unless reading once would take more barriers.
-_REREADING, _NEEDLESS_REREADING = 1.03, 1.12
+_REREADING, NEEDLESS_REREADING = 1.03, 1.12
 
 
 class Constants(NamedTuple):
@@ -80,7 +80,7 @@ class Load:
     exchanged: float
     # The round trips to memory that a thread waits out, one after another, in each tile.
     batches: int
-    # Those that the first tile starts with: vectors under 16 bytes are not parked in the background.
+    # Those that the first tile starts with: vectors under 16 bytes are parked through registers.
     opening_batches: int
     # Over all the threads of one tile.
     instructions: int
@@ -115,7 +115,7 @@ def microseconds(load: Load, device: Device, k: Constants = FITTED) -> float:
     # However much overlaps, a thread cannot beat the latency of its own loads.
     time = max(transfer + waiting, waves * (load.batches + 1) * _LATENCY)
     if load.again_bytes:
-        time *= _REREADING if load.exchanged else _NEEDLESS_REREADING
+        time *= _REREADING if load.exchanged else NEEDLESS_REREADING
     return time
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from bngraph.schedule.arrays import Call, Storage, dense_storage, dims_of
-from bngraph.schedule.cost import load_of, microseconds
+from bngraph.schedule.cost import NEEDLESS_REREADING, load_of, microseconds
 from bngraph.schedule.demands import demands_of
 from bngraph.schedule.device import Device
 from bngraph.schedule.fusion import Fusions, fuse
@@ -71,7 +71,13 @@ def ranked_plans(call: Call, device: Device, count: int) -> list[Plan]:
         for rank in range(count)
         if (plan := _Planner(call, device, schedule).plan(rank))
     ]
-    return sorted(plans, key=lambda plan: plan.microseconds)[:count]
+    return sorted(plans, key=_handicapped_time)[:count]
+
+
+def _handicapped_time(plan: Plan) -> float:
+    """Each further full-size group reads the inputs again."""
+    groups = sum(group.full_size for group in plan.schedule.groups)
+    return plan.microseconds * NEEDLESS_REREADING**groups
 
 
 class _Planner:
