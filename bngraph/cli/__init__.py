@@ -6,6 +6,7 @@ import typer
 
 from bngraph.cli.bench_command import bench
 from bngraph.cli.derive_command import derive
+from bngraph.cli.emit_command import emit
 from bngraph.cli.plan_command import plan
 from bngraph.cli.rules_command import rules
 from bngraph.cli.run_command import run
@@ -31,6 +32,7 @@ app.command()(rules)
 app.command()(derive)
 app.command()(plan)
 app.command()(run)
+app.command()(emit)
 app.command()(verify)
 app.command()(bench)
 

@@ -1,0 +1,171 @@
+"""Compiles composite rules against the installed Paddle wheel, and calls them."""
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from bngraph.backends.cache import DiskCache, cache_key
+from bngraph.errors import BackendError, OptionError
+from bngraph.graph.evaluation import Array
+
+# A custom operator on eager tensors; a PIR program; one whose extents are all unknown.
+Route: TypeAlias = Literal["eager", "static", "dynamic"]
+Attribute: TypeAlias = bool | int | float | str | tuple[int, ...]
+
+_SHOWN_ERRORS = 8
+
+
+@dataclass(frozen=True)
+class Unit:
+    """C++ text with no includes or namespace, and the function templates to call in it."""
+
+    text: str
+    functions: tuple[str, ...]
+    api: str = "pir"
+
+
+def build(units: Sequence[Unit], folder: Path) -> Path:
+    """One shared library for all units, in which the functions are numbered in order."""
+    paddle = _paddle_folder()
+    compiler = shlex.split(os.environ.get("CXX") or "g++")
+    if not shutil.which(compiler[0]):
+        raise BackendError(f"compiling a Paddle rule needs {compiler[0]}: install it, or set CXX")
+    text = _translation_unit(units)
+    operator = f"bngraph_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    source, library = folder / f"{operator}.cc", folder / f"{operator}.so"
+    headers = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.h"))]
+    installed = (paddle / "base" / "libpaddle.so").stat()
+    key = cache_key(text, headers, compiler, paddle, installed.st_size, installed.st_mtime_ns)
+    cache = DiskCache("paddle")
+    if cached := cache.read(key):
+        library.write_bytes(cached)
+    else:
+        source.write_text(text, encoding="utf-8")
+        _compile(compiler, paddle, source, library)
+        cache.write(key, library.read_bytes())
+    return library
+
+
+def _compile(compiler: list[str], paddle: Path, source: Path, library: Path) -> None:
+    includes = (Path(__file__).parent, paddle / "include", sysconfig.get_paths()["include"])
+    libraries = (paddle / "base", paddle / "libs")
+    command = [
+        *compiler,
+        *("-std=c++17", "-O0", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
+        f"-DBNGRAPH_OPERATOR={library.stem}",
+        *(f"-I{include}" for include in includes),
+        *(str(source), "-o", str(library)),
+        *(flag for path in libraries for flag in (f"-L{path}", f"-Wl,-rpath,{path}")),
+        *("-l:libpaddle.so", "-lphi_core", "-lcommon"),
+    ]
+    finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if finished.returncode:
+        lines = finished.stderr.splitlines()
+        errors = [line for line in lines if re.search(r"\berror\b", line)] or lines
+        if any("Python.h" in line for line in errors):
+            raise BackendError("compiling a Paddle rule needs Python's C headers: install them")
+        shown = "\n".join(list(dict.fromkeys(errors))[:_SHOWN_ERRORS])
+        raise OptionError(f"the rule does not compile against Paddle's primitives:\n{shown}")
+
+
+def _paddle_folder() -> Path:
+    spec = importlib.util.find_spec("paddle")
+    if spec is None or spec.origin is None:
+        raise BackendError("checking a C++ rule needs Paddle: pip install paddlepaddle==3.3.1")
+    folder = Path(spec.origin).parent
+    if not (folder / "base" / "libpaddle.so").is_file():
+        raise BackendError("checking a C++ rule needs Paddle's wheel for Linux")
+    return folder
+
+
+def _translation_unit(units: Sequence[Unit]) -> str:
+    lines, rows = ['#include "bridge.h"'], []
+    for unit in units:
+        lines += [f"namespace rules::{unit.api} {{", unit.text, "}"]
+        for name in unit.functions:
+            eager, lazy = (
+                f"Invoke<&rules::{unit.api}::{name}<rules::{tensor}>>"
+                for tensor in ("Tensor", "LazyTensor")
+            )
+            rows.append(f"{{{eager}, {lazy if unit.api == 'pir' else 'nullptr'}}},")
+    table = "static std::vector<Function> Functions() { return {"
+    return "\n".join([*lines, "namespace bridge {", table, *rows, "}; }", "}", ""])
+
+
+class Library:
+    """A built library, loaded into this process."""
+
+    def __init__(self, path: Path) -> None:
+        self._paddle: Any = importlib.import_module("paddle")
+        self._operator = path.stem
+        self._trace = ctypes.PyDLL(str(path)).bngraph_trace
+        self._trace.argtypes = [ctypes.c_int, ctypes.py_object, ctypes.py_object]
+        self._trace.restype = ctypes.py_object
+        self._paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(path))
+
+    def call(
+        self,
+        function: int,
+        tensors: Sequence[Array | None],
+        attributes: Sequence[Attribute],
+        route: Route,
+    ) -> list[Array | None]:
+        """Each output pointer takes one attribute too, in its turn: whether it is wanted.
+
+        A result is `None` where the rule set nothing. The list may be padded with `None`.
+        """
+        texts = [_as_text(attribute) for attribute in attributes]
+        if route == "eager":
+            return self._run_eagerly(function, tensors, texts)
+        self._paddle.enable_static()
+        try:
+            return self._run_program(function, tensors, texts, route == "dynamic")
+        finally:
+            self._paddle.disable_static()
+
+    def _run_eagerly(
+        self, function: int, arrays: Sequence[Array | None], attributes: list[str]
+    ) -> list[Array | None]:
+        paddle, absent = self._paddle, np.zeros(1, np.int8)
+        tensors = [
+            paddle.to_tensor(absent if array is None else array, place=paddle.CPUPlace())
+            for array in arrays
+        ]
+        results = paddle._C_ops._run_custom_op(self._operator, tensors, function, attributes)
+        return [None if result.dtype == paddle.int8 else result.numpy() for result in results]
+
+    def _run_program(
+        self, function: int, arrays: Sequence[Array | None], attributes: list[str], dynamic: bool
+    ) -> list[Array | None]:
+        static = self._paddle.static
+        feed = {f"input{i}": array for i, array in enumerate(arrays) if array is not None}
+        program = static.Program()
+        with static.program_guard(program):
+            values = {
+                name: static.data(name, [-1] * array.ndim if dynamic else array.shape, array.dtype)
+                for name, array in feed.items()
+            }
+            given = [values.get(f"input{i}") for i in range(len(arrays))]
+            results = self._trace(function, given, attributes)
+        made = [result for result in results if result is not None]
+        executor = static.Executor(self._paddle.CPUPlace())
+        fetched = iter(executor.run(program, feed, made, scope=static.Scope()) if made else ())
+        return [None if result is None else next(fetched) for result in results]
+
+
+def _as_text(attribute: Attribute) -> str:
+    if isinstance(attribute, tuple):
+        return " ".join(map(str, attribute))
+    return str(int(attribute) if isinstance(attribute, bool) else attribute)

@@ -1,0 +1,86 @@
+"""Writes the forward of a generated operator in primitives."""
+
+from bngraph.graph.node import Node, apply, size
+from bngraph.targets.blocks import Block, Statement, alternatives
+from bngraph.targets.layer import reduced_axes
+from bngraph.targets.paddle.body import Body
+from bngraph.targets.paddle.entry import Forward
+from bngraph.targets.paddle.operator import Meaning, Operator
+from bngraph.targets.paddle.syntax import comment, function, render
+from bngraph.targets.program import filled, variable
+
+
+class Decomposition(Body):
+    def __init__(self, operator: Operator, forward: Forward, api: str) -> None:
+        meanings = {theirs: Meaning("input", ours) for theirs, ours in operator.inputs.items()}
+        super().__init__(operator, api, forward.parameters, meanings)
+        self.forward = forward
+        self.results = {
+            name: meaning for name in forward.results if (meaning := operator.meaning(name))
+        }
+        self.goals = {
+            name: self.local(f"new {each.name}" if each.kind == "updated" else each.name)
+            for name, each in self.results.items()
+        }
+        for mode, trace in enumerate(self.layer.traces):
+            values = {
+                self.goals[name]: self._value(each, mode) for name, each in self.results.items()
+            }
+            tensors = {
+                trace.inputs[ours]: (theirs, ours) for theirs, ours in operator.inputs.items()
+            }
+            self.add_mode(
+                {k: v for k, v in values.items() if v}, self.layer.value_names(mode), tensors
+            )
+
+    def _value(self, meaning: Meaning, mode: int) -> Node | None:
+        node = self.operator.node(meaning, mode)
+        if node and meaning.kind == "updated":
+            old = self.layer.traces[mode].inputs[meaning.name]
+            # A statistic of no elements must not reach the state.
+            return filled(
+                apply("where", apply("gt", size(reduced_axes(node)), 0), node, old), old.axes
+            )
+        return filled(node, node.axes) if node and meaning.name in self.layer.outputs else node
+
+    def lines(self) -> list[str]:
+        block: Block = self.arranger.by_mode(self.merge(results_are_read=True))
+        returned = []
+        for name in self.results:
+            returned.append(self.namer.fresh(name))
+            choice = alternatives(
+                (frozenset([mode]), Statement(returned[-1], self._result(name, mode)))
+                for mode in range(len(self.modes))
+            )
+            block += self.arranger.choose(choice)
+        several = len(returned) > 1
+        block.append(
+            Statement(
+                "",
+                f"return {'std::make_tuple({})'.format(', '.join(returned)) if several else returned[0]}",
+            )
+        )
+        result = f"std::tuple<{', '.join(['Tensor'] * len(returned))}>" if several else "Tensor"
+        body = self.with_prologue(self.switch_checks(), render(block))
+        definition = function(result, f"{self.forward.name}_decomp", self.declarations(), body)
+        return [*comment(self.layer.summary), *definition]
+
+    def _result(self, name: str, mode: int) -> str:
+        meaning, node = self.results[name], self.modes[mode].results.get(self.goals[name])
+        if node is None:
+            # This mode's backward does not read it.
+            return self.printer.scalar("0")
+        pattern, value = self.pattern(meaning, node), variable(self.goals[name], node)
+        owners = {ours: self.names[theirs] for theirs, ours in self.operator.inputs.items()}
+        if meaning.kind == "updated":
+            state = owners[meaning.name]
+            return self.printer.narrowed(
+                self.printer.shaped(value, pattern, state), f"{state}.dtype()"
+            )
+        if meaning.name in self.layer.outputs:
+            shaped = self.printer.shaped(value, pattern, None)
+            return self.printer.narrowed(shaped, f"{owners[self.layer.leading]}.dtype()")
+        if not self.positions.frame.is_ordered(pattern):
+            return self.printer.shaped(value, pattern, None)
+        # The backward only reshapes a statistic, so it keeps its dimensions of length one.
+        return self.printer.whole(value, self.printer.code(value), node.axes)

@@ -1,0 +1,71 @@
+"""Writes the note that says where each file goes in Paddle's tree."""
+
+from collections.abc import Sequence
+
+from bngraph.targets.layer import MARK
+from bngraph.targets.names import ascii_text, paragraph
+from bngraph.targets.paddle.generated import camel_case
+from bngraph.targets.paddle.operator import Operator
+
+_YAML = "paddle/phi/ops/yaml"
+
+
+def note_lines(operator: Operator, api: str, is_new: bool, caveats: Sequence[str]) -> list[str]:
+    name, stem = operator.entry.name, operator.entry.name.removesuffix("_grad")
+    steps = [*_rule_steps(name, api), _entry_step(stem, is_new)]
+    if is_new:
+        steps += _forward_steps(operator, stem, api)
+    lines = [f"<!-- {MARK}. -->", f"# Adding {name} to Paddle", ""]
+    for number, step in enumerate(steps, 1):
+        lines += paragraph(f"{number}. {step}", 100, "   ")
+    switch = "_set_prim_backward_enabled" if api == "pir" else "set_prim_eager_enabled"
+    closing = [
+        f"`paddle.base.core.{switch}(True)` then selects the rule. After any edit, check it with "
+        f"`bngraph verify {name}.h:{name} --rule RULE`.",
+        *caveats,
+    ]
+    return [*lines, *(line for text in closing for line in ("", *paragraph(text, 100)))]
+
+
+def _rule_steps(name: str, api: str) -> list[str]:
+    if api == "prim":
+        return [
+            f"Paste `{name}.h` into `paddle/fluid/prim/api/composite_backward/composite_backward_api.h`, "
+            "inside `namespace paddle::prim`. The entry's `composite` line registers it. This system "
+            "has no shapes as tensors, so the extents that the rule uses must be static."
+        ]
+    return [
+        f"Paste `{name}.h` into `paddle/fluid/primitive/decomp_rule/decomp_vjp/details.h`, inside "
+        "`namespace paddle::primitive::details`, in place of any rule of that name.",
+        f"Register it: `CUSTOM_VJP` in `paddle/fluid/primitive/codegen/decomp_vjp_gen.py` must list "
+        f"`'{name}'`. That generator ignores the entry's `composite` line, which serves the older "
+        "`paddle::prim` system and needs a rule there too (`--set paddle_api=prim`).",
+    ]
+
+
+def _entry_step(stem: str, is_new: bool) -> str:
+    if is_new:
+        return f"Add `{stem}_backward.yaml` to `{_YAML}/backward.yaml`."
+    home = f"`{_YAML}/backward.yaml`"
+    if stem == "batch_norm":
+        home = f"both `dygraph_backward.yaml` and `static_backward.yaml` in `{_YAML}/inconsistent`"
+    return f"`{stem}_backward.yaml` is the entry that the rule follows. See that its `composite` line is in {home}."
+
+
+def _forward_steps(operator: Operator, stem: str, api: str) -> list[str]:
+    messages = dict.fromkeys(ascii_text(each.message) for each in operator.layer.requirements())
+    checks = (
+        f" It should also refuse what the rule refuses: {'; '.join(messages)}." if messages else ""
+    )
+    placement = (
+        f"Paste `{stem}_decomp.h` into `paddle/fluid/primitive/decomp_rule/decomp_rule/composite.h`, and "
+        f"list `{stem}` in `paddle/fluid/pir/dialect/op_generator/decomp_interface_gen_op_list.py`."
+        if api == "pir"
+        else f"`{stem}_decomp.h` is the forward in the same primitives. This system registers forward "
+        "rules only in Python, so use it as the reference for the kernel."
+    )
+    return [
+        f"Add `{stem}_ops.yaml` to `{_YAML}/ops.yaml`, and write the `{camel_case(stem)}InferMeta` "
+        f"and the kernel that it names.{checks}",
+        placement,
+    ]

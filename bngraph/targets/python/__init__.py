@@ -1,0 +1,1 @@
+"""What the NumPy, PyTorch and JAX targets share."""
