@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from rich.console import Console
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 
+_MOST_ELEMENTS = 1 << 48
 _DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
@@ -96,7 +98,10 @@ def read_shape(text: str) -> tuple[int, ...]:
     lengths = text.strip("()[] ").lower().replace("x", ",").replace(",", " ").split()
     if not lengths or not all(length.isdecimal() for length in lengths):
         raise OptionError(f"--shape takes whole numbers, as in 128,256,56,56, not {text!r}")
-    return tuple(map(int, lengths))
+    shape = tuple(map(int, lengths))
+    if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        raise OptionError(f"--shape {text} has more elements than any memory holds")
+    return shape
 
 
 def read_dtype(text: str) -> str:
