@@ -1,4 +1,4 @@
-"""bngraph for PyTorch: drop-in norm layers, a converter for whole models, and any rule as a layer."""
+"""For PyTorch: drop-in norm layers, a converter for whole models, and any rule as a layer."""
 
 from bngraph.torch import functional
 from bngraph.torch.conversion import ConversionWarning, convert, revert

@@ -65,7 +65,7 @@ def recomputed_state(key: str, state: Sequence[Tensor | None]) -> _State | None:
 
 def _copied(state: Sequence[Tensor | None]) -> _State:
     # Hidden from selective checkpointing, which wants to see the same operations both times.
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         return [None if tensor is None else tensor.clone() for tensor in state]
 
 
@@ -73,7 +73,7 @@ def _copied(state: Sequence[Tensor | None]) -> _State:
 def never_recomputed() -> Iterator[None]:
     """Has `torch.compile` save what is traced meanwhile. Its backward would see the new state."""
     mode = get_proxy_mode()
-    nodes = mode.tracer.graph.nodes if mode else []
+    nodes: Any = mode.tracer.graph.nodes if mode else []
     before = len(nodes)
     yield
     for node in islice(reversed(nodes), len(nodes) - before):

@@ -27,7 +27,7 @@ def group_to_sync(group: Any) -> str | None:
 
 
 def _resolve(name: Any) -> Any:
-    return None if name == WORLD else dist.distributed_c10d._resolve_process_group(name)
+    return None if name == WORLD else torch._C._distributed_c10d._resolve_process_group(name)
 
 
 def ranks_of(group: str | None) -> Ranks | None:

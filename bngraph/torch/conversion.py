@@ -141,7 +141,7 @@ def _replace_extras(model: nn.Module, extra: Mapping[type, Factory], report: _Re
 def _convert_layer(module: nn.Module, fuse: bool) -> str | None:
     """Returns why a norm layer was left alone, if it was."""
     if isinstance(module, LazyModuleMixin) and module.cls_to_become in DROP_INS:
-        module.cls_to_become = DROP_INS[module.cls_to_become]  # type: ignore[index]
+        module.cls_to_become = DROP_INS[module.cls_to_become]
         return None
     if not isinstance(module, tuple(DROP_INS)):
         return None

@@ -1,4 +1,4 @@
-"""Chooses how a call runs: eagerly, as an operator for a tracer, or as differentiable operations."""
+"""Chooses how a call runs: eagerly, as a tracer's operator, or as differentiable operations."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real

@@ -26,10 +26,7 @@ class FusedForward(NamedTuple):
     function: Callable[..., Any]
 
     def holds(self, module: nn.Module) -> bool:
-        for path, test, expected in self.guards:
-            if not test(look_up(module, path), expected):
-                return False
-        return True
+        return all(test(look_up(module, path), expected) for path, test, expected in self.guards)
 
 
 class Fused(Converted):

@@ -28,17 +28,13 @@ def normalize(layer: _BatchNorm, input: Tensor, following: str = "plain", *resid
     layer._check_input_dim(input)  # type: ignore[no-untyped-call]
     training, group = layer.training, None
     if isinstance(layer, nn.SyncBatchNorm):
-        layer._check_non_zero_input_channels(input)  # type: ignore[no-untyped-call]
+        layer._check_non_zero_input_channels(input)
         group = group_to_sync(layer.process_group) if training else None
-    # A module finds its tensors by way of a failed look-up, which takes a microsecond each.
-    buffers, parameters = layer._buffers, layer._parameters
-    weight = parameters["weight"] if "weight" in parameters else layer.weight
-    bias = parameters["bias"] if "bias" in parameters else layer.bias
+    weight, bias = _held(layer, "weight"), _held(layer, "bias")
     mean = var = counter = None
     if layer.track_running_stats or not training:
-        mean = buffers["running_mean"] if "running_mean" in buffers else layer.running_mean
-        var = buffers["running_var"] if "running_var" in buffers else layer.running_var
-        counter = buffers.get("num_batches_tracked") if training else None
+        mean, var = _held(layer, "running_mean"), _held(layer, "running_var")
+        counter = _held(layer, "num_batches_tracked") if training else None
     from_batch, tensors = (
         bool(training) or (mean is None and var is None),
         (weight, bias, mean, var),
@@ -55,6 +51,13 @@ def normalize(layer: _BatchNorm, input: Tensor, following: str = "plain", *resid
     return output if following == "plain" else torch.relu(sum(residual, output))
 
 
+def _held(layer: nn.Module, name: str) -> Any:
+    """`getattr` finds a module's tensors only after a failed look-up, which takes a microsecond."""
+    if name in layer._buffers:
+        return layer._buffers[name]
+    return layer._parameters[name] if name in layer._parameters else getattr(layer, name)
+
+
 def _momentum(momentum: float | None, counter: Tensor | None) -> float | Tensor:
     if momentum is not None or counter is None:
         return 0.0 if momentum is None else momentum
@@ -63,7 +66,7 @@ def _momentum(momentum: float | None, counter: Tensor | None) -> float | Tensor:
 
 
 def _by_pytorch(layer: _BatchNorm, input: Tensor, counter: Tensor | None) -> Tensor:
-    if counter is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if counter is None or torch.compiler.is_compiling() or torch._C._is_tracing():
         return _BatchNorm.forward(layer, input)
     before = counter.clone()
     try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bngraph.graph.definition import Options, Rule
+from bngraph.graph.definition import Rule
 from bngraph.graph.node import walk
 from bngraph.graph.patterns import is_run
 from bngraph.graph.trace import Trace

@@ -35,7 +35,7 @@ _SIDE_EFFECTS = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
-def is_quiet(module: Any, expected: type) -> bool:
+def is_quiet(module: Any, expected: type[nn.Module]) -> bool:
     """Whether calling `module` does what the forward of `expected` does, and nothing more."""
     return type(module) is expected and not (
         module._forward_hooks
@@ -142,6 +142,13 @@ def _is_function(value: object) -> bool:
     return inspect.isfunction(value) or inspect.isbuiltin(value)
 
 
+def _ends_in_batch_norm(module: Any) -> bool:
+    kind = ORIGINALS.get(type(module), type(module))
+    if kind.forward is not nn.Sequential.forward or kind.__call__ is not nn.Module.__call__:
+        return False
+    return any(isinstance(last, _BatchNorm) or _ends_in_batch_norm(last) for last in [*module][-1:])
+
+
 class _Module(StandIn):
     def __init__(self, recording: Recording, path: Path) -> None:
         super().__init__(recording.steps, Attribute(path))
@@ -152,12 +159,10 @@ class _Module(StandIn):
         return self.__recording.read(self.__path, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        real, kind = self.__real, type(self.__real)
-        plain = ORIGINALS.get(kind, kind) is nn.Sequential and len(args) == 1 and not kwargs
-        if not (plain and len(real) and isinstance(real[-1], _BatchNorm)):
+        if kwargs or len(args) != 1 or not _ends_in_batch_norm(self.__real):
             return super().__call__(*args, **kwargs)
         # Its last layer may fuse with what follows it here.
-        self.__recording.guard(self.__path, is_quiet, kind)
+        self.__recording.guard(self.__path, is_quiet, type(self.__real))
         (value,) = args
         for child in self:
             value = child(value)

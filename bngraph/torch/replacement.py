@@ -59,6 +59,10 @@ def swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Mo
     """Everywhere that a module appears, except inside its own replacement."""
     for parent in [*model.modules(), *replacements.values()]:
         for name, child in parent._modules.items():
-            if child in replacements and parent not in replacements[child].modules():
+            if (
+                child is not None
+                and child in replacements
+                and parent not in replacements[child].modules()
+            ):
                 parent._modules[name] = replacements[child]
     return replacements.get(model, model)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import Proxy
 
 from bngraph.errors import ArrayError, OptionError
@@ -23,7 +23,7 @@ _TRAINING_SWITCHES = {
     "is_training": True,
     "is_test": False,
 }
-_OWN_OPTIONS = {"device": None, "dtype": None, "sync": False, "process_group": None}
+_OWN_OPTIONS: dict[str, Any] = {"device": None, "dtype": None, "sync": False, "process_group": None}
 
 
 class RuleModule(nn.Module):

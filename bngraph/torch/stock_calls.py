@@ -74,7 +74,7 @@ def ordinary(input: Tensor, others: Sequence[Tensor | None], any_floats: bool = 
             mixed = tensor.dtype is torch.float32 and dtype in _HALVES
             if not (mixed or (any_floats and tensor.dtype in _FLOATS)):
                 return False
-    return dtype in _FLOATS and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
+    return dtype in _FLOATS and not (torch.compiler.is_exporting() or torch._C._is_tracing())
 
 
 def ordinary_batch_norm(

@@ -1,7 +1,6 @@
 """Conversion changes a module's class and nothing else, so all that the module holds is kept."""
 
 import copy
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -9,6 +8,7 @@ from torch.nn.utils import parametrize
 
 # Each class that conversion gives to modules, and the class that they had.
 ORIGINALS: dict[type, type[nn.Module]] = {}
+_blends: dict[tuple[type, type], type] = {}
 
 
 class Converted(nn.Module):
@@ -28,14 +28,15 @@ class Converted(nn.Module):
         return _blank, type(self).__bases__, *reduced[2:]
 
 
-@cache
 def blend(first: type[nn.Module], second: type[nn.Module]) -> Any:
     """A class with the name of the one that is not `Converted`."""
+    if (first, second) in _blends:
+        return _blends[first, second]
     original = second if issubclass(first, Converted) else first
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     blended = type(original.__name__, (first, second), {**names, "_blended": True})
     ORIGINALS[blended] = original
-    return blended
+    return _blends.setdefault((first, second), blended)
 
 
 def _blank(first: type[nn.Module], second: type[nn.Module]) -> Any:

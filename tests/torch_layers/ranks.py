@@ -151,7 +151,8 @@ def run_rank(rank, folder, backend):
 
 
 if __name__ == "__main__":
-    # Nothing has started a thread or touched a GPU yet, so the ranks can share these imports.
+    # Forked ranks share these imports, but CUDA does not survive a fork.
+    method = "fork" if sys.argv[2] == "gloo" else "spawn"
     torch.multiprocessing.start_processes(
-        run_rank, tuple(sys.argv[1:]), len(SHARDS), start_method="fork"
+        run_rank, tuple(sys.argv[1:]), len(SHARDS), start_method=method
     )

@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bngraph.torch as bt
+from bngraph.torch import collectives, layers
 from tests.torch_layers import models
 from tests.torch_layers.comparing import assert_same_steps, pair, rand, step
 
@@ -60,15 +61,38 @@ def test_several_threads(device):
     assert_close(found, [gradient(stock, x) for x in inputs])
 
 
-def test_distributed_data_parallel(tmp_path, monkeypatch, device):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch, device):
+    backend = "nccl" if device == "cuda" else "gloo"
+    monkeypatch.setenv(f"{backend.upper()}_SOCKET_IFNAME", "lo")
+    dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_distributed_data_parallel(one_rank, device):
+    stock, ours = pair(models.Network(), device, fuse=True)
+    wrapped = nn.parallel.DistributedDataParallel(ours)
+    assert_same_steps(stock, ours, rand(3, 3, 4, 5, device=device), call=wrapped)
+
+
+def test_the_sharded_path_on_a_single_rank(one_rank, device, monkeypatch):
+    """NCCL takes one rank per card, so this is all of it that one card can run."""
+    monkeypatch.setattr(layers, "group_to_sync", lambda _: collectives.WORLD)
+    stock, ours = pair(nn.BatchNorm1d(4), device)
+    bt.SyncBatchNorm.convert_sync_batchnorm(ours)
+    x = rand(5, 4, 3, device=device)
+    assert_same_steps(stock, ours, x, modes=[True])
+    if device == "cuda":
+        assert_never_waits(ours, x)
+
+
+def assert_never_waits(layer, x):
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        stock, ours = pair(models.Network(), device, fuse=True)
-        wrapped = nn.parallel.DistributedDataParallel(ours)
-        assert_same_steps(stock, ours, rand(3, 3, 4, 5, device=device), call=wrapped)
+        layer(x).sum().backward()
     finally:
-        dist.destroy_process_group()
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu
@@ -100,9 +124,5 @@ def test_cuda_graphs(card):
 def test_a_warm_step_never_waits_for_the_card(card):
     layer, x = bt.BatchNorm2d(4, momentum=None, device=card), torch.randn(8, 4, 3, 5, device=card)
     layer(x).sum().backward()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        layer(x).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    assert_never_waits(layer, x)
     assert layer.num_batches_tracked.item() == 2

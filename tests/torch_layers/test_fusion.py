@@ -22,7 +22,7 @@ def model_with(forward):
         def __init__(self):
             super().__init__()
             self.conv, self.bn, self.other = nn.Conv2d(4, 4, 1), *(nn.BatchNorm2d(4) for _ in "ab")
-            self.branch = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+            self.branch = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Sequential(nn.BatchNorm2d(4)))
             self.shift = nn.Parameter(torch.ones(4, 1, 1))
             self.relu_, self.act, self.gain, self.log = nn.ReLU(inplace=True), F.relu, 1.5, []
 

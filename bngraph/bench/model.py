@@ -1,0 +1,175 @@
+"""A whole training step, stock and converted: its wall time and its peak memory."""
+
+import gc
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import nn
+
+import bngraph.torch
+from bngraph.backends.libraries import gpu_available
+from bngraph.bench.clocks import CardClock, Clock
+from bngraph.bench.model_networks import CLASSES, NETWORKS
+from bngraph.errors import OptionError
+
+MODELS = tuple(NETWORKS)
+CONTENDERS: dict[str, Callable[[nn.Module], Any]] = {
+    "eager": lambda model: model,
+    "torch.compile": torch.compile,
+    "bngraph": lambda model: bngraph.torch.convert(model, fuse=True),
+    "bngraph, unfused": bngraph.torch.convert,
+}
+
+_DTYPES = ("float32", "float16", "bfloat16")
+# The batch, the image's side and the steps in one timed round.
+_ON_CARD, _ON_CPU = (128, 224, 10), (4, 64, 1)
+_WARM_UP_STEPS, _ROUNDS = 3, 3
+_TINY_SHAPE, _TINY_CALLS, _TINY_TURNS = (2, 8, 4, 4), 50, 5
+
+
+@dataclass(frozen=True)
+class _Workload:
+    name: str
+    batch: int
+    side: int
+    dtype: str
+    channels_last: bool
+    steps: int
+
+
+class _Trainer:
+    """SGD with momentum on one random batch. The half dtypes are autocast's."""
+
+    def __init__(self, work: _Workload, contender: str, device: torch.device) -> None:
+        torch.manual_seed(0)
+        order = torch.channels_last if work.channels_last else torch.contiguous_format
+        model = NETWORKS[work.name]().to(device, memory_format=order)  # type: ignore[call-overload]
+        self.model, self.dtype = CONTENDERS[contender](model), getattr(torch, work.dtype)
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+        shape = (work.batch, 3, work.side, work.side)
+        self.images = torch.randn(shape, device=device).contiguous(memory_format=order)
+        self.labels = torch.randint(CLASSES, (work.batch,), device=device)
+
+    def step(self, _: int = 0) -> None:
+        with torch.autocast(self.images.device.type, self.dtype, self.dtype is not torch.float32):
+            loss = nn.functional.cross_entropy(self.model(self.images), self.labels)
+        loss.backward()  # type: ignore[no-untyped-call]
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def peak_bytes(self) -> int:
+        if self.images.is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+            self.step()
+            return torch.cuda.max_memory_allocated()
+        # The CPU's allocator keeps no count, but it tells the profiler of each change.
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            self.step()
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        growth: int = max(accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+        momenta = [state["momentum_buffer"] for state in self.optimizer.state.values()]
+        held: list[torch.Tensor] = [*self.model.state_dict().values(), *momenta, self.images]
+        return growth + sum(tensor.nbytes for tensor in held)
+
+
+def _row(work: _Workload, contender: str, clock: Clock) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": contender, "step_ms": None, "peak_bytes": None, "note": ""}
+    gc.collect()
+    clock.release_memory()
+    try:
+        trainer = _Trainer(work, contender, clock.device)
+        for _ in range(_WARM_UP_STEPS):
+            trainer.step()
+        row["step_ms"] = clock.wall_microseconds(trainer.step, work.steps) / 1e3
+        row["peak_bytes"] = trainer.peak_bytes()
+    except (RuntimeError, ValueError) as error:
+        # No memory, or no compiler: the other contenders are still worth having.
+        row["note"] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return row
+
+
+def _overhead(clock: Clock) -> dict[str, float]:
+    """Forward and backward of one batch norm, on so little data that only the host's time shows."""
+    x = torch.randn(_TINY_SHAPE, device=clock.device, requires_grad=True)
+    dy = torch.randn_like(x)
+
+    def microseconds(layer: nn.Module) -> float:
+        leaves = (x, *layer.parameters())
+        return clock.wall_microseconds(
+            lambda _: torch.autograd.grad(layer(x), leaves, dy), _TINY_CALLS
+        )
+
+    kinds = (nn.BatchNorm2d, bngraph.torch.BatchNorm2d)
+    layers = [kind(_TINY_SHAPE[1], device=clock.device) for kind in kinds]
+    # In turns, so that a change in the host's speed falls on both.
+    turns = [[microseconds(layer) for layer in layers] for _ in range(_TINY_TURNS)]
+    stock, ours = map(statistics.median, zip(*turns, strict=True))
+    return {"stock_us": stock, "bngraph_us": ours, "ratio": ours / stock}
+
+
+def measure_model(
+    name: str,
+    *,
+    batch: int | None = None,
+    side: int | None = None,
+    dtype: str = "float32",
+    channels_last: bool = False,
+    steps: int | None = None,
+    contenders: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """On the card if there is one. Without, the default sizes are small."""
+    for what, chosen, known in (
+        ("model", [name], MODELS),
+        ("dtype for a model", [dtype], _DTYPES),
+        ("contender", contenders or (), CONTENDERS),
+    ):
+        if unknown := [each for each in chosen if each not in known]:
+            raise OptionError(f"{unknown[0]!r} is no {what}: choose from {', '.join(known)}")
+    on_card = gpu_available() and torch.cuda.is_available()
+    clock = CardClock(_ROUNDS) if on_card else Clock(_ROUNDS)
+    usual = _ON_CARD if on_card else _ON_CPU
+    work = _Workload(
+        name, batch or usual[0], side or usual[1], dtype, channels_last, steps or usual[2]
+    )
+    was_tuning = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
+    try:
+        rows = [_row(work, contender, clock) for contender in contenders or CONTENDERS]
+    finally:
+        torch.backends.cudnn.benchmark = was_tuning
+    sizes = {key: value for key, value in vars(work).items() if key != "name"}
+    return {
+        "model": name,
+        "device": clock.name,
+        **sizes,
+        "rows": rows,
+        "overhead": _overhead(clock),
+    }
+
+
+def render_model(record: dict[str, Any]) -> str:
+    order = "NHWC" if record["channels_last"] else "NCHW"
+    lines = [
+        f"One training step of {record['model']} on {record['device']}: {record['batch']} images "
+        f"of {record['side']} x {record['side']}, {record['dtype']}, {order}",
+        "",
+        f"{'':18}{'wall ms':>10}{'peak MB':>10}",
+    ]
+    for row in record["rows"]:
+        figures = row["note"] or f"{row['step_ms']:10.1f}{row['peak_bytes'] / 1e6:10.0f}"
+        lines.append(f"{row['name']:18}{figures}")
+    overhead = record["overhead"]
+    lines += [
+        "",
+        f"One BatchNorm2d on a tiny input, forward and backward: {overhead['bngraph_us']:.0f} µs, "
+        f"{overhead['ratio']:.2f} times PyTorch's {overhead['stock_us']:.0f} µs.",
+    ]
+    if record["device"].startswith("CPU"):
+        lines.append(
+            "On a CPU the layers run as PyTorch operations: this says nothing of the kernels."
+        )
+    return "\n".join(lines)
