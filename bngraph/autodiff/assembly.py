@@ -1,7 +1,7 @@
 """Turns polynomials back into nodes: selects outermost, small factors apart from large ones."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import reduce
 from typing import TypeAlias
@@ -10,7 +10,7 @@ import sympy
 
 from bngraph.autodiff.cost import FullSize
 from bngraph.autodiff.expansion import Expansion, Piece
-from bngraph.autodiff.gating import negation, plus, select, selecting_gates, times
+from bngraph.autodiff.gating import is_negated, negation, plus, select, selecting_gates, times
 from bngraph.autodiff.polynomials import (
     Gate,
     Polynomial,
@@ -35,7 +35,7 @@ class Assembly:
         self.full = full
         self.coefficients: list[Node] = []
         self._selects = selecting_gates(expansion.forward)
-        self._nodes = dict(self.atoms.nodes)
+        self._nodes: dict[sympy.Symbol, Node] = dict(self.atoms.nodes)
         self._inputs = [node for node in expansion.fixed if node.op == "input"]
         # Products that exist already, and are reused as factors.
         self._products: dict[Node, Powers] = {
@@ -84,10 +84,14 @@ class Assembly:
             inner = total_of(self._parts([(without(p, outer), v) for p, v in listed], True))
             return [times(factor, inner) if max(outer.values()) > 0 else times(inner, factor)]
         gates = Counter(s for p, _ in listed for s in p if self._selects_outside(s, small))
-        if not gates:
-            return (
-                self._factored(listed) if small is None else self._by_size(listed, small, several)
-            )
+        if gates:
+            return self._by_gate(listed, gates, several)
+        return self._factored(listed) if small is None else self._by_size(listed, small, several)
+
+    def _by_gate(
+        self, listed: list[Term], gates: Counter[sympy.Symbol], several: bool
+    ) -> list[Node]:
+        """Puts the terms under the commonest gate, and under its opposite, into one select."""
         gate = gates.most_common(1)[0][0]
         opposite = self.atoms.of_node(negation(self._node(gate)), gate=True)
         chosen = [term for term in listed if gate in term[0]]
@@ -135,7 +139,7 @@ class Assembly:
             large = {s: e for s, e in powers.items() if not self.atoms.axes[s] <= small}
             groups.setdefault(tuple(large.items()), []).append((without(powers, large), value))
         several = several or len(groups) > 1
-        collected = []
+        collected: list[Term] = []
         for key, group in sorted(groups.items(), key=lambda item: not item[0]):
             coefficient = total_of(self._parts(group, False))
             if len(listed) == 1 and coefficient in self._nodes.values() and not several:
@@ -190,14 +194,10 @@ class Assembly:
             else:
                 factors.append((node, powers[symbol]))
         factors += [*reused, *((size(axes), exponent) for exponent, axes in lengths.items())]
-        above = reduce(
-            Node.__mul__, (node**exponent for node, exponent in factors if exponent > 0), ONE
-        )
-        below = reduce(
-            Node.__mul__, (node**-exponent for node, exponent in factors if exponent < 0), ONE
-        )
+        above = product_of(node**exponent for node, exponent in factors if exponent > 0)
+        below = product_of(node**-exponent for node, exponent in factors if exponent < 0)
         if value.op == "const" and value.attr.numerator == 1:
-            return above / (value.attr.denominator * below)
+            return above / (const(value.attr.denominator) * below)
         first = leading or value.op == "const"
         return (value * above if first else above * value) / below
 
@@ -229,14 +229,17 @@ def _union(spans: list[Axes]) -> Axes:
 
 
 def _unsigned(node: Node) -> Node:
-    negative = node.op == "neg" or (node.op == "const" and node.attr < 0)
-    return -node if negative else node
+    return -node if is_negated(node) else node
 
 
 def _either(condition: Node, if_true: Node, if_false: Node) -> Node:
     if condition.op == "not":
         return apply("where", condition.args[0], if_false, if_true)
     return apply("where", condition, if_true, if_false)
+
+
+def product_of(factors: Iterable[Node]) -> Node:
+    return reduce(Node.__mul__, factors, ONE)
 
 
 def total_of(parts: Sequence[Node]) -> Node:

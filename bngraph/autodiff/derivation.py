@@ -18,12 +18,13 @@ from bngraph.autodiff.pages import Block, Page, as_latex, as_text, text_lines
 from bngraph.autodiff.steps import Equation
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule, as_rule
-from bngraph.graph.node import walk
+from bngraph.graph.node import Node, walk
 from bngraph.graph.trace import Trace, unused_name
 
+_DOUBLE_BACKWARD = "Double backward"
 _KINDS = {
     (False, 1): ("Backward", backward_of),
-    (False, 2): ("Double backward", second_order_of),
+    (False, 2): (_DOUBLE_BACKWARD, second_order_of),
     (True, 1): ("JVP", jvp_of),
     (True, 2): ("Second-order JVP", second_jvp_of),
 }
@@ -71,9 +72,12 @@ class Mode:
         required = [f"Checked first: {each.message}." for each in self.trace.requirements]
         verdict = f"{self.kind}: {self.derivative.status}."
         blocks = [self._forward(), *working, self._result()]
-        return Page(self.heading, blocks, [verdict, self._cost(), *notes, *dict.fromkeys(required)])
+        remarks = [*self._legend(), verdict, self._cost(), *notes, *dict.fromkeys(required)]
+        return Page(self.heading, blocks, remarks)
 
-    def _block(self, title: str, equations: Sequence[Equation], labels: Any = None) -> Block:
+    def _block(
+        self, title: str, equations: Sequence[Equation], labels: Mapping[Node, str] | None = None
+    ) -> Block:
         return Block(title, equations, labels or self.derivative.labels, self.trace.signature.axes)
 
     def _forward(self) -> Block:
@@ -94,6 +98,13 @@ class Mode:
         given = ", ".join(node.attr for node in (*seeds, *derivative.tangents.values()))
         title = f"{self.kind}, given {given}" if given else self.kind
         return self._block(title, assignments(lines, derivative.labels, forward))
+
+    def _legend(self) -> list[str]:
+        if self.kind != _DOUBLE_BACKWARD or not self.derivative.tangents:
+            return []
+        gradients, tangents = backward_of(self.trace).names, self.derivative.tangents
+        total = " + ".join(f"sum({node.attr} * {gradients[key]})" for key, node in tangents.items())
+        return [f"These are the gradients of {total} by {', '.join(self.derivative.names)}."]
 
     def _cost(self) -> str:
         plain = cost_of(self.derivative.plain.values(), self.trace)
@@ -130,15 +141,18 @@ class Derivation:
         return as_latex([mode.page(self.steps) for mode in self.modes], notebook=True)
 
 
-def derive(
-    rule: Rule, /, *, jvp: bool = False, order: int = 1, steps: bool = False, **options: Any
-) -> Derivation:
-    """The backward of `rule`, or with `jvp` its forward-mode derivative, of `order` 1 or 2.
+def derive(rule: Rule, /, **options: Any) -> Derivation:
+    """The backward of `rule`, simplified and proved, for each value of the switches left open.
 
-    A switch that `options` leaves open is derived for each of its values. Floats, sizes and the
-    layout stay symbolic: one derivation serves them all.
+    `jvp=True` gives the forward-mode derivative, `order=2` the second one, and `steps=True` the
+    working, unless the rule has an option of that name itself. Floats, sizes and the layout stay
+    symbolic: one derivation serves them all.
     """
-    return Derivation(derive_modes(as_rule(rule), options, jvp, order), steps)
+    signature = as_rule(rule).signature
+    own = {*signature.switches, *signature.floats, *signature.axes}
+    asked = {name: options.pop(name) for name in {"jvp", "order", "steps"} - own if name in options}
+    modes = derive_modes(rule, options, asked.get("jvp", False), asked.get("order", 1))
+    return Derivation(modes, bool(asked.get("steps")))
 
 
 def derive_modes(rule: Rule, options: Mapping[str, Any], jvp: bool, order: int) -> tuple[Mode, ...]:

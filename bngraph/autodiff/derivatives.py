@@ -141,11 +141,11 @@ def _finish(
     simplified = simplify(list(plain.values()), trace)
     results, candidate = dict(zip(plain, simplified.results, strict=True)), simplified.candidate
     taken = _taken_names(trace, tangents.values()) | set(names.values())
-    forward = Namer(trace.labels, taken)
-    forward.name_shared([*trace.outputs.values(), *trace.updates.values()], {})
-    labels = Namer(forward.labels, taken).name_shared(
+    namer = Namer(trace.labels, taken)
+    forward = dict(namer.name_shared([*trace.outputs.values(), *trace.updates.values()], {}))
+    labels = namer.name_shared(
         (), {names[key]: results[key] for key in plain}, candidate.coefficients if candidate else ()
     )
     shown = {names[key]: node for key, node in plain.items()}
-    working = Working(forward.labels, labels, taken, stages, shown, candidate)
+    working = Working(forward, labels, taken, stages, shown, candidate)
     return Derivative(results, plain, names, tangents, labels, simplified.status, working)

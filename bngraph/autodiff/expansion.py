@@ -76,7 +76,7 @@ class Expansion:
         return [(node, self._expanded[node]) for node in nodes if node in self._expanded]
 
     def without_identities(self, budget: Budget) -> "Expansion":
-        """A new expansion in the same basis, which notes each identity but leaves its sum as it is."""
+        """A new expansion in this basis, which notes each identity but does not use it."""
         literal = Expansion(self.fixed, self.forward, self.oracle, self.basis, budget)
         literal._uses_identities = False
         return literal
@@ -164,6 +164,7 @@ class Expansion:
 
     def _split(self, term: Polynomial, axes: Axes) -> Piece:
         powers = self.atoms.powers(term)
+        self.atoms.budget.spend(len(powers) // 4)
         body = monomial({s: e for s, e in powers.items() if self.atoms.axes[s] & axes})
         present = axes & self.atoms.axes_of(body)
         return Piece(term / body * self(size(axes - present)), body, present)

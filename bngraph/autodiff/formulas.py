@@ -124,7 +124,8 @@ class TextPrinter:
         sign, tightness = self.INFIX[op]
         if tightness == COMPARISON:
             return f"{self.operand(left, SUM)} {sign} {self.operand(right, SUM)}", tightness
-        needed = tightness + (op in ("sub", "div"))
+        reciprocal = op == "mul" and right.op == "div" and right.args[0].op == "const"
+        needed = tightness + (op in ("sub", "div") or reciprocal)
         return f"{self.operand(left, tightness)} {sign} {self._unsigned(right, needed)}", tightness
 
     def name(self, name: str) -> str:
@@ -136,7 +137,9 @@ class TextPrinter:
     def number(self, value: Fraction) -> Printed:
         if value.denominator == 1 and value < 10**9:
             return str(value), ATOM
-        if value < 10**300 and Fraction(repr(float(value))) == value:
+        # A quotient of two floats is shown as the float nearest to it.
+        unwieldy = value.denominator > 10**9
+        if 1e-300 < value < 1e300 and (unwieldy or Fraction(repr(float(value))) == value):
             return repr(float(value)), ATOM
         return f"{value.numerator} / {value.denominator}", PRODUCT
 

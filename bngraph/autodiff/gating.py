@@ -39,10 +39,14 @@ def select(gates: Iterable[Node], value: Node) -> Node:
     return ZERO if value is ZERO else apply("where", conjunction(gates), value, ZERO)
 
 
+def is_negated(node: Node) -> bool:
+    return node.op == "neg" or (node.op == "const" and node.attr < 0)
+
+
 def plus(left: Node, right: Node) -> Node:
     """A sum as a person would write it: `a - b` for `a + -b`."""
-    if right.op == "neg":
-        return left - right.args[0] if left is not ZERO else right
+    if is_negated(right):
+        return left - -right if left is not ZERO else right
     return right - left.args[0] if left.op == "neg" and right is not ZERO else left + right
 
 
@@ -91,7 +95,7 @@ NOTHING = Gated(ZERO)
 
 def times(value: Node, factor: Node, whole: bool = False) -> Node:
     """A product as a person would write it: the sign outside, and `a / b` for `a * (1 / b)`."""
-    if factor.op == "neg" or (factor.op == "const" and factor.attr < 0):
+    if is_negated(factor):
         return -times(value, -factor, whole)
     if value.op == "neg" and not whole:
         return -times(value.args[0], factor)

@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import TypeAlias
 
+from bngraph.errors import RuleError
 from bngraph.graph.definition import Rule
 from bngraph.graph.signature import SwitchValue
 from bngraph.graph.trace import Trace
@@ -14,7 +15,13 @@ def distinct_modes(
     rule: Rule, settings: Sequence[Setting]
 ) -> list[tuple[Trace, tuple[Setting, ...]]]:
     groups: dict[object, list[Trace]] = {}
-    for trace in map(rule.trace, settings):
+    for setting in settings:
+        try:
+            trace = rule.trace(setting)
+        except RuleError as error:
+            if len(settings) == 1:
+                raise
+            raise RuleError(f"{error} (with {_text(setting)})") from error
         graph = (*trace.outputs.values(), frozenset(trace.updates.items()), trace.requirements)
         groups.setdefault(graph, []).append(trace)
     return [(alike[0], tuple(trace.switches for trace in alike)) for alike in groups.values()]
@@ -23,7 +30,7 @@ def distinct_modes(
 def conditions(
     group: Sequence[Setting], every: Sequence[Setting], kept: Container[str] = ()
 ) -> list[str]:
-    """Alternatives that together pick `group` out of `every`, without switches that do not matter."""
+    """Alternatives that pick `group` out of `every`, without the switches that do not matter."""
     cases: list[Setting] = []
     for setting in group:
         if any(_agrees(setting, case) for case in cases):
@@ -33,8 +40,11 @@ def conditions(
             if name not in kept and all(s in group for s in every if _agrees(s, wider)):
                 setting = wider
         cases.append(setting)
-    texts = [", ".join(f"{name}={value!r}" for name, value in case.items()) for case in cases]
-    return texts if len(texts) == 1 else [f"({text})" for text in texts]
+    return [_text(case) if len(cases) == 1 else f"({_text(case)})" for case in cases]
+
+
+def _text(setting: Setting) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in setting.items())
 
 
 def _agrees(setting: Setting, case: Setting) -> bool:

@@ -9,8 +9,7 @@ from bngraph.graph.node import Node, walk
 from bngraph.graph.trace import unused_name
 
 # In printed nodes: `x - mean` is better repeated than named, and no line should be very long.
-_LARGEST_REPEATED, _LARGEST_LINE = 5, 40
-_LARGEST_UNNAMED_COEFFICIENT = 3
+_LARGEST_REPEATED, _LARGEST_LINE = 3, 40
 _LONGEST_NAME = 28
 
 
@@ -20,6 +19,7 @@ class Namer:
     def __init__(self, labels: Mapping[Node, str], taken: Iterable[str]) -> None:
         self.labels = dict(labels)
         self.taken = {*labels.values(), *taken}
+        self._given = frozenset(labels)
 
     def give(self, node: Node, name: str) -> None:
         if node.args and node not in self.labels:
@@ -46,7 +46,7 @@ class Namer:
             elif node in result_names:
                 if shared and node.args:
                     self.labels.setdefault(node, result_names[node])
-            elif node in numbered and (shared or printed[node] > _LARGEST_UNNAMED_COEFFICIENT):
+            elif node in numbered and (shared or printed[node] > _LARGEST_REPEATED):
                 self.number(node, "k")
             elif printed[node] > (_LARGEST_REPEATED if shared else _LARGEST_LINE):
                 self.number(node, "gate" if node.boolean else "t")
@@ -66,9 +66,9 @@ class Namer:
         """`dy * (x - mean)` is `dy`, `xc`. `None` if the value has no short description."""
         if node.op == "where" and node.args[1].op == "input" and node.args[2].is_const(0):
             node = node.args[1]
-        if node in self.labels or node.op == "input":
+        if node in self._given or node.op == "input":
             return [self.labels.get(node) or node.attr]
-        if not depth or not node.args:
+        if not depth or not node.args or node in self.labels:
             return None
         parts = [self._words(arg, depth - 1) for arg in node.args]
         if node.op == "where" and node.args[2].is_const(0):

@@ -10,13 +10,12 @@ The first and last hold whatever the forward's values are, so the prover need no
 """
 
 from collections.abc import Container, Sequence
-from functools import reduce
 
-from bngraph.autodiff.assembly import Assembly
+from bngraph.autodiff.assembly import Assembly, product_of
 from bngraph.autodiff.cost import FullSize
 from bngraph.autodiff.expansion import Expansion
 from bngraph.autodiff.polynomials import Budget, OverBudgetError
-from bngraph.graph.node import ONE, Node, max_over, substitute, walk
+from bngraph.graph.node import Node, max_over, substitute, walk
 from bngraph.prover import Prover
 from bngraph.prover.domain import Sign, divisor_of, signs, vanishing_factors
 
@@ -50,14 +49,13 @@ def _harmless_divisors(roots: Sequence[Node], opaque: Container[Node]) -> Node:
     divisors = filter(None, map(divisor_of, walk(roots, stop=opaque)))
     factors = dict.fromkeys(factor for each in divisors for factor in vanishing_factors(each))
     known = signs(factors)
-    harmless = (
+    return product_of(
         factor
         for factor in factors
         if known[factor] is Sign.POSITIVE
         or _counts_maxima(factor)
         or (factor in opaque and not factor.boolean)
     )
-    return reduce(Node.__mul__, harmless, ONE)
 
 
 def _counts_maxima(node: Node) -> bool:

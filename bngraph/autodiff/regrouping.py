@@ -6,6 +6,7 @@ from itertools import combinations
 
 import sympy
 
+from bngraph.autodiff.cost import FullSize
 from bngraph.autodiff.polynomials import Atoms, Polynomial, Total, common_powers, monomial, terms
 
 _TERMS_READ_PER_PRODUCT = 6
@@ -14,7 +15,7 @@ _TERMS_READ_PER_PRODUCT = 6
 class Regrouping:
     """Results, and the definition of each sum that they need, rewritten in place."""
 
-    def __init__(self, atoms: Atoms, results: Sequence[Polynomial]) -> None:
+    def __init__(self, atoms: Atoms, results: Sequence[Polynomial], full: FullSize) -> None:
         self.atoms, self.results = atoms, list(results)
         self.totals: dict[sympy.Symbol, Total] = {}
         pending = list(results)
@@ -26,6 +27,7 @@ class Regrouping:
         self._share_partial_sums()
         while self._flatten_one() or self._merge_one():
             pass
+        self._align(full)
 
     def _polynomials(self) -> list[Polynomial]:
         return [*self.results, *(total.body for total in self.totals.values())]
@@ -42,6 +44,24 @@ class Regrouping:
             if partials:
                 partial = max(partials, key=lambda other: len(original[other].axes))
                 self.totals[symbol] = Total(partial, total.axes - original[partial].axes)
+
+    def _align(self, full: FullSize) -> None:
+        """sum(f, a b) = sum(sum(f, b), a), where the data is read for a sum over b anyway."""
+        domains = {symbol: self.atoms.axes[symbol] | t.axes for symbol, t in self.totals.items()}
+        large = {s: total for s, total in self.totals.items() if domains[s] in full}
+        for symbol, total in large.items():
+            inner = [
+                other.axes
+                for each, other in large.items()
+                if domains[each] == domains[symbol] and other.axes < total.axes
+            ]
+            if not inner:
+                continue
+            wanted = Total(total.body, min(inner, key=len))
+            partial = self.atoms.of_total(wanted.body, wanted.axes)
+            # A merge may have given that symbol another meaning.
+            if self.totals.setdefault(partial, wanted) == wanted:
+                self.totals[symbol] = Total(partial, total.axes - wanted.axes)
 
     def _flatten_one(self) -> bool:
         """sum(g * sum(f, b), a) = sum(g * f, a b), where nothing else needs the inner sum."""

@@ -20,10 +20,10 @@ _BUDGET = 8_000
 
 
 class Status(StrEnum):
-    SIMPLIFIED = "simplified, and proved equal to the plain derivative for all sizes"
-    PLAIN_IS_CHEAPER = "kept plain: the simplified form, proved equal to it, costs more"
-    TOO_LARGE = "kept plain: its expansion is too large to simplify"
-    UNPROVED = "kept plain: no simplified form was proved equal to it"
+    SIMPLIFIED = "simplified, and proved equal to the chain rule's result for all sizes"
+    PLAIN_IS_CHEAPER = "as the chain rule gave it, which is cheaper than a form proved equal to it"
+    TOO_LARGE = "as the chain rule gave it, because it is too large to simplify"
+    UNPROVED = "as the chain rule gave it, because no simpler form was proved equal to it"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Simplified:
 
 
 def simplify(plain: Sequence[Node], trace: Trace) -> Simplified:
-    """Inputs that are not the trace's own are cotangents or tangents, in which `plain` is linear."""
+    """Inputs of `plain` that are not the trace's own are cotangents or tangents."""
     best = _Search(plain, trace).best()
     if best is None:
         return Simplified(list(plain), Status.TOO_LARGE)
@@ -99,7 +99,7 @@ class _Search:
     def _attempt(self, basis: Basis) -> Candidate:
         expansion = Expansion(self.fixed, self.forward, self.oracle, basis, self.budget)
         expanded = [expansion(node) for node in self.plain]
-        regrouped = Regrouping(expansion.atoms, expanded)
+        regrouped = Regrouping(expansion.atoms, expanded, self.full)
         assembly = Assembly(self.full, expansion, regrouped.totals)
         results = [assembly(polynomial) for polynomial in regrouped.results]
         cost = cost_of(results, self.trace)

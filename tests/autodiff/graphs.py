@@ -1,7 +1,10 @@
 """Evaluates derived graphs node by node, with no scheduler or back end in between."""
 
+from bngraph.autodiff import backward_of, jvp_of, second_order_of
 from bngraph.graph.binding import bind
 from bngraph.graph.evaluation import evaluate
+from tests import references
+from tests.references import error
 
 
 class Evaluator:
@@ -29,3 +32,28 @@ class Evaluator:
             name: self.binding.from_axes(array, self.patterns[name])
             for name, array in zip(nodes, arrays, strict=True)
         }
+
+
+def check_all_orders(rule, case, tolerance=1e-11):
+    run = Evaluator(rule, case)
+    trace = run.trace
+    wanted = references.expected(case)
+    tangents = references.sample_tangents(case)
+    by_input, by_cotangent = references.expected_second_order(case, tangents)
+    cotangents = [node.attr for node in trace.cotangents.values()]
+
+    def compare(nodes, arrays):
+        assert list(nodes) == list(arrays)
+        for name, found in run(nodes).items():
+            assert error(found, arrays[name]) < tolerance, name
+
+    compare(trace.outputs, dict(zip(trace.outputs, wanted.outputs, strict=True)))
+    compare({k: trace.updates.get(k, trace.inputs[k]) for k in wanted.state}, wanted.state)
+    for derivative, arrays in [
+        (backward_of(trace), wanted.grads),
+        (jvp_of(trace), dict(zip(trace.outputs, by_cotangent, strict=True))),
+        (second_order_of(trace), by_input | dict(zip(cotangents, by_cotangent, strict=True))),
+    ]:
+        run.give(derivative.tangents, tangents)
+        compare(derivative.plain, arrays)
+        compare(derivative.results, arrays)

@@ -19,9 +19,9 @@ SHAPES = [(3, 4, 5), (5, 2, 8), (2, 8, 3), (4, 3, 16), (7, 5, 2)]
 # Each is defined, and of moderate size, for any real operands.
 UNARY = [
     "exp(tanh({a}))", "log({a} ** 2 + eps)", "tanh({a})", "erf({a})", "sigmoid({a})", "abs({a})",
-    "relu({a})", "sqrt({a} ** 2 + eps)", "rsqrt(abs({a}) + eps)", "-{a}", "{a} ** 2", "{a} ** 3 / 9",
-    "({a} ** 2 + 1) ** -1.5", "clip({a}, -0.7, 0.9)", "{a} * stop_gradient(sigmoid({a}))",
-    "1.5 ** tanh({a})", "where({a} > 0, {a}, 0.1 * {a})",
+    "relu({a})", "sqrt({a} ** 2 + eps)", "rsqrt(abs({a}) + eps)", "-{a}", "{a} ** 2",
+    "{a} ** 3 / 9", "({a} ** 2 + 1) ** -1.5", "clip({a}, -0.7, 0.9)",
+    "{a} * stop_gradient(sigmoid({a}))", "1.5 ** tanh({a})", "where({a} > 0, {a}, 0.1 * {a})",
 ]  # fmt: skip
 BINARY = [
     "{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} * {b}", "{a} / ({b} ** 2 + eps)",
@@ -55,10 +55,12 @@ NORMS = [
     "{a} - total({a} * sigmoid({b}), {axes}) / total(sigmoid({b}) + 0 * {a}, {axes})",
 ]
 
-FUNCTIONS = "exp log tanh erf sigmoid abs relu sqrt rsqrt".split()
+FUNCTIONS = [
+    "exp", "log", "tanh", "erf", "sigmoid", "abs", "relu", "sqrt", "rsqrt", "clip", "where",
+    "maximum", "minimum",
+]  # fmt: skip
 ON_BNGRAPH = {
-    **{name: getattr(bg, name) for name in FUNCTIONS},
-    **{name: getattr(bg, name) for name in "clip where maximum minimum norm stop_gradient".split()},
+    **{name: getattr(bg, name) for name in [*FUNCTIONS, "norm", "stop_gradient"]},
     "total": bg.Tensor.sum,
     "mean": bg.Tensor.mean,
     "largest": bg.Tensor.max,
@@ -76,7 +78,7 @@ def _norm(x, axes):
 
 
 ON_TORCH = {
-    **{name: getattr(torch, name) for name in [*FUNCTIONS, "clip", "where", "maximum", "minimum"]},
+    **{name: getattr(torch, name) for name in FUNCTIONS},
     "stop_gradient": torch.Tensor.detach,
     "total": _over(torch.sum),
     "mean": _over(torch.mean),
@@ -129,7 +131,7 @@ def _compiled(text, namespace):
 
 
 @dataclass(frozen=True)
-class RandomCase(references.Case):
+class SourceCase(references.Case):
     """`rule` is the source text."""
 
     result_axes: tuple = ()
@@ -152,18 +154,21 @@ class RandomCase(references.Case):
         ), {}
 
 
+def case_from(text, inputs, result_axes, rng=None):
+    """A case for the source `text`, with random cotangents."""
+    rng, sizes = rng or np.random.default_rng(1), dict(zip(AXES, inputs["x"].shape, strict=True))
+    cotangents = (np.asarray(rng.normal(size=[sizes[a] for a in axes])) for axes in result_axes)
+    return SourceCase(text, inputs, tuple(cotangents), result_axes=tuple(result_axes))
+
+
 def _draw(seed, attempt):
     source, rng = random.Random(f"{seed} {attempt}"), np.random.default_rng([seed, attempt])
     text, names, result_axes = _write(source)
     sizes = dict(zip(AXES, source.choice(SHAPES), strict=True))
-
-    def array(axes):
-        return np.asarray(rng.normal(size=[sizes[axis] for axis in axes]))
-
-    inputs = {name: array(PATTERNS[name].split()) for name in names}
+    inputs = {name: rng.normal(size=[sizes[a] for a in PATTERNS[name].split()]) for name in names}
     if "mask" in inputs:
         inputs["mask"] = inputs["mask"] > -0.4
-    return RandomCase(text, inputs, tuple(map(array, result_axes)), result_axes=tuple(result_axes))
+    return case_from(text, inputs, result_axes, rng)
 
 
 def _is_well_posed(case):

@@ -26,6 +26,12 @@ def in_dtype(case, dtype):
     return replace(case, inputs=inputs, cotangents=tuple(a.astype(dtype) for a in case.cotangents))
 
 
+def channels_last_in_memory(library, array):
+    if array.ndim != 4:
+        return library.from_numpy(array.copy())
+    return library.from_numpy(np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1))
+
+
 class Call:
     """One forward, and any number of backwards from it. `arrange` puts each array on the device."""
 

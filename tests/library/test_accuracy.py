@@ -1,15 +1,15 @@
 """float32 stays within 2e-5 of float64 on data that breaks the textbook formulas."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from bngraph import rules
-from tests.library.calls import check, in_dtype
+from bngraph.backends.emulator import TINY, Emulator
+from tests.library.calls import channels_last_in_memory, check, in_dtype
 from tests.references import sample
-
-SHAPE = (8, 4, 6, 48)
 
 
 def large_mean(noise):
@@ -27,13 +27,30 @@ def outlier_first(noise):
     return noise
 
 
-def magnitudes_from_tiny_to_huge(noise):
-    return noise * np.array([1e-6, 1, 1e6, 1e12]).reshape(4, 1, 1)
+def check_hard_data(name, library, shape, **keywords):
+    case = replace(sample(name, shape=shape), floats={})
+    for data in (large_mean, constant_channel, outlier_first):
+        x = data(np.random.default_rng(1).normal(size=shape))
+        check(in_dtype(case.with_inputs(x=x), np.float32), library, 2e-5, **keywords)
 
 
 @pytest.mark.parametrize("name", rules.__all__)
 def test_hard_data_in_float32(name, library):
-    case = replace(sample(name, shape=SHAPE), floats={})
-    for data in (large_mean, constant_channel, outlier_first):
-        x = data(np.random.default_rng(1).normal(size=SHAPE))
-        check(in_dtype(case.with_inputs(x=x), np.float32), library, 2e-5)
+    check_hard_data(name, library, (8, 4, 6, 48))
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("name", rules.__all__)
+def test_hard_data_with_channels_last_on_a_chip_too_small_for_it(name):
+    small = Emulator(TINY)
+    check_hard_data(name, small, (4, 16, 9, 104), arrange=partial(channels_last_in_memory, small))
+
+
+@pytest.mark.sample(6)
+@pytest.mark.parametrize("name", rules.__all__)
+def test_half_precision_data_under_float32_parameters(name, library):
+    case = in_dtype(sample(name, shape=(6, 4, 3, 16)), np.float32)
+    half = in_dtype(case, np.float16)
+    declared = getattr(rules, name).signature.inputs
+    kept = {n: a for n, a in case.inputs.items() if declared[n].role != "data"}
+    assert check(half.with_inputs(**kept), library, 1e-3).grads["x"].dtype == np.float16

@@ -12,7 +12,7 @@ from bngraph.autodiff import jvp_of, second_jvp_of
 from bngraph.autodiff.reverse import vjp
 from bngraph.backends.libraries import named_library
 from tests.autodiff.graphs import Evaluator
-from tests.library.calls import Call, assert_close, check, in_dtype, named
+from tests.library.calls import Call, assert_close, channels_last_in_memory, check, in_dtype, named
 from tests.references import Case, error, expected, sample
 
 X, DY = np.array([1.0, 2, 3, 4]), np.array([1.0, 0, 0, 0])
@@ -68,12 +68,6 @@ def test_layer_norm_of_a_large_mean(library):
 def test_a_constant_channel_gives_zeros(library):
     """BVLC/caffe 3963."""
     assert not Call(fresh(np.full((1, 1, 3, 3), 100, np.float32)), library).outputs[0].any()
-
-
-def channels_last_in_memory(library, array):
-    if array.ndim != 4:
-        return library.from_numpy(array.copy())
-    return library.from_numpy(np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1))
 
 
 def test_half_precision_sums_beyond_its_range(library):
