@@ -29,7 +29,8 @@ lint: $(VENV)/.for-test
 
 gpu-check:
 	@$(CHECK_PYTHON) -m tests.device.require_card $(SANITIZER)
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(CHECK_PYTHON) -m pytest -q -n 4 -m gpu
+	OMP_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	  $(CHECK_PYTHON) -m pytest -q -n auto --maxprocesses 12 -m gpu
 	for tool in memcheck racecheck synccheck; do \
 	  $(SANITIZER) --tool $$tool --error-exitcode 1 --report-api-errors no \
 	    $(CHECK_PYTHON) -m tests.device.every_skeleton || exit 1; \

@@ -72,11 +72,15 @@ def _case_goals(measurements: Sequence[Measurement]) -> Iterator[Goal]:
 
 
 def step_goals(contenders: Mapping[str, Mapping[str, Any]]) -> list[Goal]:
-    """For a whole training step. For memory the multiple is eager's peak over bngraph's."""
+    """For a whole training step, as replayed from a CUDA graph if it was.
+
+    For memory the multiple is eager's peak over bngraph's.
+    """
     found = []
+    time = "graph_ms" if contenders.get("bngraph", {}).get("graph_ms") else "step_ms"
     for what, other, figure, needed in (
-        ("a training step", "eager", "step_ms", 1.25),
-        ("a training step", "torch.compile", "step_ms", 1.0),
+        ("a training step", "eager", time, 1.25),
+        ("a training step", "torch.compile", time, 1.0),
         ("peak memory", "eager", "peak_bytes", 1.0),
     ):
         theirs, ours = (contenders.get(name, {}).get(figure) for name in (other, "bngraph"))

@@ -19,7 +19,6 @@ from bngraph.bench.report import Report, goal_table
 from bngraph.bench.selection import Selection
 from bngraph.errors import BackendError, OptionError
 
-_QUICK_STEPS = 3
 _PACKAGES = ("bngraph", "numpy", "torch", "triton", "jax", "cupy-cuda12x", "cupy-cuda13x")
 
 
@@ -81,9 +80,9 @@ def run_model(
     order = (layout or ("NHWC" if selection.on_card else "NCHW")).upper()
     if order not in ("NCHW", "NHWC"):
         raise OptionError(f"--model takes --layout NCHW or NHWC, not {layout}")
-    steps = _QUICK_STEPS if selection.quick else None
+    contenders = ("eager", "bngraph") if selection.quick else None
     record = measure_model(
-        name, batch=batch, dtype=dtype, channels_last=order == "NHWC", steps=steps
+        name, batch=batch, dtype=dtype, channels_last=order == "NHWC", contenders=contenders
     )
     paragraphs: list[RenderableType] = [render_model(record)]
     aimed_at = selection.on_card and (name, order) == ("resnet50", "NHWC") and dtype != "float32"

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -193,6 +194,8 @@ def test_an_interrupt_keeps_what_was_measured(bench, monkeypatch):
         ("--layout CHWN", "choose from NCHW, NHWC"),
         ("softmax --suite norms", "--suite does not go with RULE"),
         ("--model resnet50 --shape 2,3", "--model does not go with --shape"),
+        ("--model vgg", "resnet50"),
+        ("--model resnet18 --layout NLC", "NCHW or NHWC"),
         ("--batch 4", "--batch goes with --model"),
         ("--plot plot.txt", ".svg or .png"),
         ("-o no/such/folder/results.json", "cannot write"),
@@ -201,6 +204,26 @@ def test_an_interrupt_keeps_what_was_measured(bench, monkeypatch):
 def test_bad_input_is_named(bench, line, message):
     text, messages = bench(line, status=2)
     assert (text, message in messages) == ("", True), messages
+
+
+def test_a_model_on_a_card_is_judged_in_half_precision_and_channels_last(
+    bench, mock_card, monkeypatch
+):
+    from bngraph.bench import model
+
+    def measure_model(name, **given):
+        rows = [("eager", 30), ("torch.compile", 19), ("bngraph", 20)]
+        return given | {"rows": [{"name": n, "step_ms": ms, "peak_bytes": 9} for n, ms in rows]}
+
+    monkeypatch.setattr(
+        model, "measure_model", create_autospec(model.measure_model, side_effect=measure_model)
+    )
+    monkeypatch.setattr(model, "render_model", lambda record: "the table")
+    report, _ = bench("--model resnet50 --batch 64 --json")
+    assert (report["dtype"], report["channels_last"], report["batch"]) == ("float16", True, 64)
+    assert [each["met"] for each in report["targets"]] == [True, False, True]
+    assert "missed" in bench("--model resnet50")[0]
+    assert bench("--model resnet50 --dtype float32")[0] == "the table\n"
 
 
 def test_a_missing_pytorch_is_named(bench, monkeypatch):

@@ -98,3 +98,5 @@ def test_a_training_steps_targets():
         ("a training step", True),
         ("peak memory", False),
     ]
+    rows["eager"]["graph_ms"], rows["bngraph"]["graph_ms"] = 22, 20
+    assert step_goals(rows)[0].measured == 1.1
