@@ -109,7 +109,7 @@ class Op:
                 raise self._misplaced(name)
         given |= keywords
         arrays = {name: given[name] for name in declared if given.get(name) is not None}
-        numbers = {}
+        numbers: dict[str, float] = {}
         for name, default in self._floats.items():
             value = given.get(name, default)
             value = value if type(value) is float else read_float(name, value)

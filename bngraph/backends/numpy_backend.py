@@ -222,7 +222,9 @@ class _Loops:
 
 def _part(array: Array, block: Block) -> Array:
     cuts = (slice(None) if n == 1 else cut for n, cut in zip(array.shape, block, strict=True))
-    return array[(*cuts, ...)]
+    index: Any = (*cuts, ...)
+    part: Array = array[index]
+    return part
 
 
 def _read(array: Any, block: Block) -> Any:

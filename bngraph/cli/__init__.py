@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from bngraph.cli.audit_command import audit
 from bngraph.cli.bench_command import bench
 from bngraph.cli.derive_command import derive
 from bngraph.cli.emit_command import emit
@@ -34,6 +35,7 @@ app.command()(plan)
 app.command()(run)
 app.command()(emit)
 app.command()(verify)
+app.command()(audit)
 app.command()(bench)
 
 

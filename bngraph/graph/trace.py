@@ -12,7 +12,7 @@ from bngraph.graph.node import Node, input_node, size, walk
 from bngraph.graph.patterns import Item, Pattern, result_pattern
 from bngraph.graph.recording import ACTIVE, Recording, Requirement
 from bngraph.graph.signature import Signature, SwitchValue
-from bngraph.graph.tensor import State, Tensor
+from bngraph.graph.tensor import State, Tensor, node_of
 
 _LIBRARIES = ("bngraph.graph", "numpy", "torch", "jax", "cupy", "scipy", "sympy")
 
@@ -137,7 +137,7 @@ def _result_nodes(returned: object) -> list[Node]:
         raise RuleError(
             f"a rule returns a value computed from its inputs, or a tuple of them, not {returned!r}"
         )
-    return [result.node for result in results]
+    return [node_of(result) for result in results]
 
 
 def _failure_site(error: Exception) -> str | None:

@@ -127,7 +127,9 @@ def load_of(launch: Launch, sizes: Mapping[str, int], device: Device) -> Load:
     again = 0.0
     for name, levels in group.readers.items():
         first += sizes[name] * (levels[0] in sweeps)
-        again += sizes[name] * (launch.passes_over(name) - (levels[0] in sweeps))
+        # What ragged runs load beyond their ends lies in sectors that are fetched anyway.
+        passes = launch.passes_over(name) / geometry.overread
+        again += sizes[name] * round(passes - (levels[0] in sweeps), 9)
     # The launch that reads the shares of column sums counts them again.
     columns = len(group.column_sums) * geometry.walk * geometry.vector
     first += columns * tiling.blocks * demands.real_bytes

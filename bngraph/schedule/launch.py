@@ -56,7 +56,8 @@ class Launch:
     def passes_over(self, name: str) -> float:
         """How many times this launch's sweeps read an array from memory."""
         count = sum(level in self.sweeps for level in self.group.readers.get(name, ()))
-        return 1 + (count - 1) * (1 - self.parked_share()) if name in self.parked else count
+        times = 1 + (count - 1) * (1 - self.parked_share()) if name in self.parked else count
+        return times * self.geometry.overread
 
 
 def launches_of(

@@ -8,7 +8,8 @@ from bngraph.schedule.cost import NEEDLESS_REREADING, load_of, microseconds
 from bngraph.schedule.demands import demands_of
 from bngraph.schedule.device import Device
 from bngraph.schedule.fusion import Fusions, fuse
-from bngraph.schedule.geometry import Geometry, geometries
+from bngraph.schedule.geometries import geometries
+from bngraph.schedule.geometry import Geometry
 from bngraph.schedule.groups import Group, Schedule
 from bngraph.schedule.launch import Launch, launches_of
 from bngraph.schedule.precision import Precision
@@ -59,7 +60,7 @@ def plan_call(call: Call, device: Device) -> Plan:
 def ranked_plans(call: Call, device: Device, count: int) -> list[Plan]:
     """Up to `count` plans, best first. They differ in what is fused, and in their tilings."""
     filled = all(map(all, call.lengths.values()))
-    schedules = {}
+    schedules: dict[object, Schedule] = {}
     for nested in (filled, False):
         for columns in (filled, False):
             schedule = fuse(call.program, Fusions(nested, columns, narrower=filled))
@@ -127,7 +128,9 @@ class _Planner:
             dims = [(group.share_axis, 0), *geometry.walked_dims]
             self.storage[store.name] = dense_storage(dims, self.lengths, dtype)
         for store in group.element_stores:
-            if store.name in self.call.packable and geometry.access[store.name] == "vector":
+            # Two ragged runs can share a vector, and so would share its byte.
+            whole = geometry.access[store.name] == "vector" and not geometry.ragged
+            if store.name in self.call.packable and whole:
                 unpacked = self.storage[store.name]
                 self.storage[store.name] = replace(unpacked, packing=geometry.vector)
 

@@ -98,7 +98,7 @@ def shared_layout(shape: BlockShape, geometry: Geometry, demands: Demands) -> Sh
 
 def merge_tiling(geometry: Geometry, demands: Demands) -> Tiling:
     """For the launch that merges the parts' totals: a warp for each cell, where it can be."""
-    cells = ceil_to(4, geometry.nested)
+    cells = geometry.interleaved or ceil_to(4, geometry.nested)
     rows = min(WARP, 1 << (demands.most_threads // cells).bit_length() - 1)
     shape = BlockShape(cells, cells, rows)
     layout = shared_layout(shape, geometry, demands)
@@ -120,10 +120,10 @@ def _block_shapes(geometry: Geometry, threads: int) -> Iterator[BlockShape]:
                 yield BlockShape(cells, cells, rows)
         return
     whole_vectors = geometry.vector // math.gcd(geometry.vector, geometry.width)
-    cells = math.lcm(whole_vectors, geometry.nested)
+    cells = geometry.interleaved or math.lcm(whole_vectors, geometry.nested)
     while cells <= threads and (slots := cells * geometry.width // geometry.vector) <= threads:
         yield BlockShape(cells, slots, min(threads // slots, geometry.walk))
-        if cells >= geometry.cells:
+        if cells >= geometry.cells or geometry.interleaved:
             return
         cells = min(2 * cells, geometry.cells)
 

@@ -24,6 +24,8 @@ CASES = [
     ("batch_norm", (3, 5, 31, 29), False, "float32", {}),
     ("batch_norm", (7, 88, 9, 11), True, "float16", {}),
     ("batch_norm", (8, 3, 25, 31), True, "float32", {}),
+    ("batch_norm", (6, 58, 10, 14), True, "float16", {}),
+    ("batch_norm_add_relu", (4, 18, 10, 11), True, "float32", {}),
     ("batch_norm_add_relu", (9, 12, 14, 14), False, "float32", {}),
     ("batch_norm_add_relu", (4, 6, 27, 27), False, "float32", {}),
     ("batch_norm_add_relu", (6, 40, 9, 10), True, "float32", {}),
@@ -36,10 +38,12 @@ CASES = [
     ("layer_norm", (4, 9, 1001), False, "float32", {}),
     ("add_rms_norm", (5, 31, 200), False, "float32", {}),
     ("adaptive_layer_norm", (3, 41, 96), False, "float32", {}),
-    ("softmax", (3, 5, 3000), False, "float32", {}),
+    ("softmax", (4, 5, 3001), False, "float32", {}),
     ("group_norm", (3, 12, 20, 30), False, "float32", {"groups": 4}),
     ("group_norm", (4, 12, 25, 25), False, "float32", {"groups": 4}),
     ("group_norm", (3, 40, 12, 15), True, "float16", {"groups": 4}),
+    ("group_norm", (3, 6, 20, 22), True, "float32", {"groups": 2}),
+    ("instance_norm", (3, 5, 20, 18), True, "float32", {}),
     ("instance_norm", (3, 12, 17, 18), True, "float32", {}),
 ]
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-11}

@@ -17,7 +17,7 @@ from bngraph.schedule.cost import Constants, Load, load_of, microseconds
 from bngraph.schedule.demands import demands_of
 from bngraph.schedule.device import DEVICES
 from bngraph.schedule.dry_run import input_forms, plan_passes
-from bngraph.schedule.geometry import geometries
+from bngraph.schedule.geometries import geometries
 from bngraph.schedule.launch import Launch
 from bngraph.schedule.setting import Setting
 from bngraph.schedule.tiling import BlockShape, Tiling, blocks_per_sm, shared_layout

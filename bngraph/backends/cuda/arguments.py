@@ -99,17 +99,34 @@ class Arguments:
     def offsets(self, name: str) -> str:
         """A function from a place to the array's offset. Arrays with equal strides share one."""
         geometry = self.launch.geometry
-        strides = tuple(extent.strides[name] for extent in geometry.fixed + geometry.walked)
+        strides = tuple(extent.strides[name] for extent in geometry.extents)
         if strides not in self._offsets:
             own = self._offsets[strides] = f"Offsets{len(self._offsets)}"
             terms = [
                 *self._terms(own, name, "fixed", geometry.fixed),
                 *self._terms(own, name, "walked", geometry.walked),
+                *self._terms(own, name, "within", [geometry.ragged.run] if geometry.ragged else []),
             ]
             returned = [f"return {' + '.join(terms) or 0};"]
             function = braces("BN_INLINE Offset operator()(Place at) const", returned)
             self._definitions += braces(f"struct {own}", ["const Arguments& args;", *function], ";")
         return f"{self._offsets[strides]}{{args}}"
+
+    def locator(self) -> list[str]:
+        """`locate` turns the place that the tile gives a thread into the one that offsets take."""
+        body = ["return at;"]
+        if ragged := self.launch.geometry.ragged:
+            length = self._constant("bn::u64", "run_length", _words([ragged.run.length]))
+            vectors = self._constant("bn::u64", "run_vectors", _words([ragged.vectors]))
+            words = _words(divisor_words(ragged.vectors, self.index_bits))
+            body = [
+                "const Index number = at.walked / VECTOR;",
+                f"const Index runs = {self._constant('bn::Divisor', 'by_run', words)}.into(number);",
+                f"const Place run = {{at.fixed, runs, 0, Offset({length})}};",
+                f"const Offset start = {self.offsets(ragged.lead)}(run);",
+                f"return run.vector(number - runs * Index({vectors}), start);",
+            ]
+        return braces("BN_INLINE Place locate(const Arguments& args, bn::Place<Form> at)", body)
 
     def _terms(self, owner: str, name: str, index: str, extents: Sequence[Extent]) -> list[str]:
         """An extent adds its jump each time that those within it wrap: no remainder is taken."""

@@ -133,7 +133,7 @@ BN_INLINE void fold_block(const Tile<Form>& tile, Totals (&own)[Form::LANES], To
   }
   const auto from_scratch = [&](unsigned cell, unsigned i) {
     const unsigned row = Form::COLUMNS ? tiling.by_width.into(i) : i;
-    return at(row, cell * width + i - row * width);
+    return at(row, tile.column_of(cell, i - row * width));
   };
   gather<Sweep, 1>(tile, rows_left * width, from_scratch, deliver);
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bngraph.backends.cuda.arguments import COUNTERS, Arguments, Packing, element_kind
-from bngraph.backends.cuda.expressions import Kind, Names, Printer, Value, braces, plain_name
+from bngraph.backends.cuda.expressions import Kind, Names, Printer, Value, braces, plain_name, truth
 from bngraph.backends.cuda.sweep_source import PART_KINDS, SweepSource, parking_source
 from bngraph.backends.interface import Source
 from bngraph.graph.node import Node, walk
@@ -64,7 +64,8 @@ class _KernelWriter:
         demands = self.launch.demands
         body = self._body()
         levels = range(self.group.sweeps if self.launch.phase == "whole" else self.launch.level + 1)
-        structs = [parking_source(self.args), *(self.sweeps[at].definition() for at in levels)]
+        structs = [self.args.locator(), parking_source(self.args)]
+        structs += [self.sweeps[level].definition() for level in levels]
         blocks = _REGISTERS_PER_SM // (demands.most_threads * demands.registers)
         bounds = f"__launch_bounds__({demands.most_threads}, {blocks})"
         return [
@@ -87,17 +88,17 @@ class _KernelWriter:
         members = [
             f"using Real = {self.sweeps[0].real};",
             f"using Index = {index};",
-            f"static constexpr bool COLUMNS = {str(geometry.columns).lower()};",
+            f"using Offset = {offset};",
+            f"using Place = bn::{'RaggedPlace' if geometry.ragged else 'Place'}<Form>;",
+            f"static constexpr bool COLUMNS = {truth(geometry.columns)}, "
+            f"INTERLEAVED = {truth(geometry.interleaved)};",
             f"static constexpr int VECTOR = {geometry.vector}, LANES = {geometry.lanes};",
             f"static constexpr int COLUMN_SUMS = {len(self.group.column_sums)}, "
             f"COLUMN_STEPS = {demands.column_steps};",
         ]
         return [
             *braces("struct Form", members, ";"),
-            "using Real = Form::Real;",
-            "using Index = Form::Index;",
-            f"using Offset = {offset};",
-            "using Place = bn::Place<Form>;",
+            *(f"using {name} = Form::{name};" for name in ("Real", "Index", "Offset", "Place")),
             "constexpr int VECTOR = Form::VECTOR, LANES = Form::LANES;",
         ]
 
@@ -193,7 +194,7 @@ class _KernelWriter:
             printer.lines.append(f"bn::term(tile, {at}, threadIdx.x) = {term.text};")
             total = self._hold(each.total, self.group.labels.get(each.total, "total"), "double")
             declarations.append(f"double {total.text} = 0;")
-            maximum = str(each.op == "max").lower()
+            maximum = truth(each.op == "max")
             reads.append(f"{total.text} = bn::over_neighbours<{maximum}>(tile, {at});")
         return [
             *braces("if (tile.owns_cell())", printer.lines),

@@ -21,7 +21,7 @@ BN_INLINE void park_tile(const Arguments& args, const Tile<Form>& tile, typename
   const int kept = min(int(tile.tiling.keep), tile.steps(slab));
 #pragma unroll UNROLLED
   for (int step = 0; step < kept; ++step)
-    Parking::park(args, tile.place(slab, step), tile.parked(buffer + step));
+    Parking::park(args, locate(args, tile.place(slab, step)), tile.parked(buffer + step));
 }
 
 template <class Sweep, class Parking, class Form, class Arguments>
@@ -71,15 +71,16 @@ struct Sweeper {
     }
   }
 
+  BN_INLINE auto place(typename Form::Index slab, int step) const {
+    return locate(args, tile.place(slab, step));
+  }
+
   BN_INLINE void read_coefficients(int steps) {
     __syncthreads();
     if (steps > 0) {
 #pragma unroll
-      for (unsigned lane = 0; lane < LANES; ++lane) {
-        const unsigned column = tile.slot * LANES + lane;
-        const unsigned cell = Form::COLUMNS ? tile.tiling.by_width.into(column) : column;
-        cells[lane] = tile.template coefficients<Sweep>(cell);
-      }
+      for (unsigned lane = 0; lane < LANES; ++lane)
+        cells[lane] = tile.template coefficients<Sweep>(tile.cell_of(tile.slot * LANES + lane));
     }
     // With no fold to follow, nothing else keeps the next tile's coefficients from coming early.
     if (!Totals::FIELDS) __syncthreads();
@@ -105,8 +106,8 @@ struct Sweeper {
       for (int i = start; i < start + FEW; ++i) {
         const int step = first + i * direction;
         if (i == start || i < left)
-          Sweep::compute(args, tile.place(tile.slab, step), inputs[i], cells, fresh,
-                         opens && i == start, sums[Form::COLUMN_STEPS ? step : 0]);
+          Sweep::compute(args, place(tile.slab, step), inputs[i], cells, fresh, opens && i == start,
+                         sums[Form::COLUMN_STEPS ? step : 0]);
       }
       if (RUN > BATCH && left > BATCH && (done + BATCH) % RUN) break;
 #pragma unroll
@@ -123,7 +124,7 @@ struct Sweeper {
     for (int i = 0; i < BATCH; ++i) {
       const int step = first + i * direction;
       if (i == 0 || i < left)
-        inputs[i].load(args, tile.place(tile.slab, step), tile.parked(tile.buffer + step), ON_CHIP);
+        inputs[i].load(args, place(tile.slab, step), tile.parked(tile.buffer + step), ON_CHIP);
     }
   }
 
@@ -134,7 +135,7 @@ struct Sweeper {
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const int step = first + i * direction;
-      if (i == 0 || i < left) Parking::park(args, tile.place(next, step), tile.parked(step));
+      if (i == 0 || i < left) Parking::park(args, place(next, step), tile.parked(step));
     }
   }
 };

@@ -35,6 +35,36 @@ struct Place {
   BN_INLINE Place operator+(int lane) const {
     return Form::COLUMNS ? Place{fixed + lane, walked} : Place{fixed, walked + lane};
   }
+  BN_INLINE bool whole() const { return true; }
+  BN_INLINE bool has(int) const { return true; }
+};
+
+// An aligned vector over a run of `length` elements, which `walked` counts. It starts `within`
+// elements into the run, perhaps before it, and `lanes` has a bit for each lane that is inside.
+template <class Form>
+struct RaggedPlace {
+  static constexpr int VECTOR = Form::VECTOR;
+  typename Form::Index fixed, walked;
+  typename Form::Offset within = 0, length = 1;
+  unsigned lanes = 0;
+
+  // The run's vector of that number, if the run starts at offset `start`. A run that needs fewer
+  // than the others repeats its last, with no lane inside.
+  BN_INLINE RaggedPlace vector(typename Form::Offset number, typename Form::Offset start) const {
+    const auto first = number * VECTOR - (start & (VECTOR - 1));
+    if (first >= length) return {fixed, walked, first - VECTOR, length, 0};
+    const int before = first < 0 ? -first : 0;
+    const int inside = length - first < VECTOR ? length - first : VECTOR;
+    return {fixed, walked, first, length, ((1u << inside) - 1) >> before << before};
+  }
+
+  // A lane outside the run stands for the nearest one inside.
+  BN_INLINE RaggedPlace operator+(int lane) const {
+    const auto at = within + lane;
+    return {fixed, walked, at < 0 ? 0 : at < length ? at : length - 1};
+  }
+  BN_INLINE bool whole() const { return lanes == (1u << VECTOR) - 1; }
+  BN_INLINE bool has(int lane) const { return lanes >> lane & 1; }
 };
 
 // A block takes the same part of one slab after another. The first `slab_cells` threads each own
@@ -94,7 +124,19 @@ struct Tile {
   BN_INLINE bool owns_cell() const { return has_cell(threadIdx.x); }
   BN_INLINE bool writes_cell() const { return owns_cell() && part == 0; }
   BN_INLINE Index cell() const { return first_cell(slab) + threadIdx.x; }
-  BN_INLINE Place<Form> cell_place() const { return {cell() * width(), 0}; }
+  BN_INLINE typename Form::Place cell_place() const {
+    return {first_cell(slab) * width() + column_of(threadIdx.x, 0), 0};
+  }
+
+  // A slab's columns are its fixed indices. Each cell has `width` of them, together or in turn.
+  BN_INLINE unsigned column_of(unsigned in_slab, unsigned nth) const {
+    if (Form::INTERLEAVED) return nth * unsigned(tiling.slab_cells) + in_slab;
+    return in_slab * unsigned(width()) + nth;
+  }
+  BN_INLINE unsigned cell_of(unsigned column) const {
+    if (Form::INTERLEAVED) return column % unsigned(tiling.slab_cells);
+    return Form::COLUMNS ? tiling.by_width.into(column) : column;
+  }
 
   template <class T>
   BN_INLINE T* shared(u64 offset) const {

@@ -79,25 +79,26 @@ struct Vector {
 
   Piece pieces[PIECES];
 
-  BN_INLINE auto operator[](int lane) const {
+  BN_INLINE T element(int lane) const {
     const Unit unit = pieces[lane / PER_UNIT / UNITS].lane[lane / PER_UNIT % UNITS];
-    if constexpr (!PACKED) return widen(unit);
-    else if constexpr (sizeof(T) == 1) return widen(Truth(unit >> lane % 4 * 8));
-    else return widen(T{static_cast<unsigned short>(unit >> lane % 2 * 16)});
+    if constexpr (!PACKED) return unit;
+    else if constexpr (sizeof(T) == 1) return Truth(unit >> lane % 4 * 8);
+    else return {static_cast<unsigned short>(unit >> lane % 2 * 16)};
   }
+  BN_INLINE auto operator[](int lane) const { return widen(element(lane)); }
 
   // Lanes are set in order.
   template <class V>
   BN_INLINE void set(int lane, V value) {
-    T element;
-    narrow(value, element);
+    T narrowed;
+    narrow(value, narrowed);
     Unit& unit = pieces[lane / PER_UNIT / UNITS].lane[lane / PER_UNIT % UNITS];
     if constexpr (PACKED) {
       unsigned bits;
-      if constexpr (sizeof(T) == 1) bits = element; else bits = element.bits;
+      if constexpr (sizeof(T) == 1) bits = narrowed; else bits = narrowed.bits;
       unit = lane % PER_UNIT ? unit | bits << lane % PER_UNIT * 8 * sizeof(T) : bits;
     } else {
-      unit = element;
+      unit = narrowed;
     }
   }
 
@@ -112,10 +113,17 @@ struct Vector {
   // A streaming store leaves L2 to the inputs that are still to be read again.
   template <class Offsets, class Place>
   BN_INLINE void store(T* array, Offsets offsets, Place at, bool streaming) const {
-    Piece* to = reinterpret_cast<Piece*>(array + offsets(at));
+    T* start = array + offsets(at);
+    if (at.whole()) {
+      Piece* to = reinterpret_cast<Piece*>(start);
 #pragma unroll
-    for (int i = 0; i < PIECES; ++i)
-      streaming ? store_streaming(to + i, pieces[i]) : bn::store(to + i, pieces[i]);
+      for (int i = 0; i < PIECES; ++i)
+        streaming ? store_streaming(to + i, pieces[i]) : bn::store(to + i, pieces[i]);
+    } else {
+#pragma unroll
+      for (int lane = 0; lane < N; ++lane)
+        if (at.has(lane)) bn::store(start + lane, element(lane));
+    }
   }
 
   template <class Offset>
@@ -179,7 +187,8 @@ struct Scattered {
   template <class Offsets, class Place>
   BN_INLINE void store(T* array, Offsets offsets, Place at, bool) const {
 #pragma unroll
-    for (int lane = 0; lane < N; ++lane) bn::store(array + offsets(at + lane), elements[lane]);
+    for (int lane = 0; lane < N; ++lane)
+      if (at.has(lane)) bn::store(array + offsets(at + lane), elements[lane]);
   }
 };
 
