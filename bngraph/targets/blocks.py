@@ -40,15 +40,17 @@ def statements_in(block: Block) -> Iterator[Statement]:
 
 
 class Arranger:
-    """`show` prints an expression, and `conditional` joins a test and two expressions."""
+    """`conditional` joins a test and two expressions. It is used where that fits in `width`."""
 
     def __init__(
         self,
         conditions: Conditions,
         show: Callable[[Node], str],
         conditional: Callable[[str, str, str], str],
+        width: int,
     ) -> None:
-        self.conditions, self.show, self.conditional = conditions, show, conditional
+        self.conditions, self.show = conditions, show
+        self.conditional, self.width = conditional, width
 
     def by_mode(self, variables: Sequence[Variable], scope: Modes | None = None) -> Block:
         """All of `variables`, with as few tests of the mode as their order allows."""
@@ -82,10 +84,10 @@ class Arranger:
             cases.append((self.conditions.test(modes, remaining), list(choice[modes])))
             remaining -= modes
         match cases:
-            case [(test, [Statement(name, first)]), ("", [Statement(other, second)])] if (
-                name and name == other
-            ):
-                return [Statement(name, self.conditional(test, first, second))]
+            case [(test, [Statement(name, first)]), ("", [Statement(other, second)])]:
+                text = self.conditional(test, first, second)
+                if name and name == other and len(f"{name} = {text}") <= self.width:
+                    return [Statement(name, text)]
         return [Branch(cases)] if cases else []
 
     def _is_negative(self, modes: Modes, scope: Modes) -> bool:

@@ -63,11 +63,14 @@ class Namer:
     """Hands out identifiers that clash neither with each other nor with the target's own."""
 
     def __init__(
-        self, reserved: Iterable[str], spell: Callable[[str], str] = ascii_identifier
+        self,
+        reserved: Iterable[str],
+        spell: Callable[[str], str] = ascii_identifier,
+        suffix: str = "_",
     ) -> None:
         self.reserved = frozenset(reserved)
         self.taken: set[str] = set()
-        self._spell = spell
+        self._spell, self._suffix = spell, suffix
         self._given: dict[str, str] = {}
 
     def __getitem__(self, name: str) -> str:
@@ -83,7 +86,7 @@ class Namer:
     def fresh(self, wanted: str) -> str:
         name = self._spell(wanted)[:_LONGEST_NAME]
         if name in self.reserved:
-            name = f"{name}_"
+            name += self._suffix
         if name in self.taken or name in self.reserved:
             name = unused_name(name.rstrip("_"), self.taken | self.reserved)
         self.taken.add(name)
@@ -98,6 +101,6 @@ class Namer:
 
     def scope(self, also_reserved: Iterable[str] = ()) -> "Namer":
         """A namer for one function, whose choices do not affect this one."""
-        inner = Namer(self.reserved | set(also_reserved), self._spell)
+        inner = Namer(self.reserved | set(also_reserved), self._spell, self._suffix)
         inner.taken, inner._given = set(self.taken), dict(self._given)
         return inner

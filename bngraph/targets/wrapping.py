@@ -1,124 +1,153 @@
-"""Breaks long lines of Python and C++."""
+"""Breaks long lines of Python and C++, much as the usual formatters would."""
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 
 PYTHON_WIDTH = 100
 CPP_WIDTH = 80
 
-_TOKEN = re.compile(
-    r'"(?:\\.|[^"\\])*"|[(\[{]|[)\]}]|, | (?:[-+*/|&?:<>]|[=!<>]=|\|\||&&|\*\*|or|and)(?= )'
-)
+_OPERATORS = r"[-+*/|&?:<>]|[=!<>]=|\|\||&&|\*\*|or|and|if|else|not in"
+_TOKEN = re.compile(rf'"(?:\\.|[^"\\])*"|[(\[{{}}\])]|, | (?:{_OPERATORS})(?= )|(?<=\))\.')
 _LOOSEST_FIRST = (
-    ",",
-    "?",
-    ":",
-    "or",
-    "||",
-    "and",
-    "&&",
-    "== != < > <= >=",
-    "|",
-    "&",
-    "+ -",
-    "* /",
-    "**",
+    *([","], ["?", ":", "if", "else"], ["or", "||"], ["and", "&&"]),
+    *(["==", "!=", "<", ">", "<=", ">=", "not in"], ["|"], ["&"]),
+    *(["+", "-"], ["*", "/"], ["**"], ["."]),
 )
-_RANK = {sign: rank for rank, signs in enumerate(_LOOSEST_FIRST) for sign in signs.split()}
-_KEYWORD = re.compile(r"return |(?:el)?if |[\w, ]+ \|?= ")
+_RANK = {sign: rank for rank, signs in enumerate(_LOOSEST_FIRST) for sign in signs}
+_PYTHON_HEAD = re.compile(r'return |(?:el)?if |[\w, .*\[\]"]+ = ')
+_CPP_HEAD = re.compile(r"(?:[\w:<>&\[\] ]|\(\))+ = |return ")
 
 
-def _tokens(text: str) -> Iterator[tuple[re.Match[str], int]]:
-    """Brackets, commas and operators outside strings, each with the depth round it."""
+def _outer_tokens(text: str) -> Iterator[re.Match[str]]:
+    """The outermost brackets, and the commas and operators that no bracket or string encloses."""
     depth = 0
     for token in _TOKEN.finditer(text):
         depth -= token[0] in ")]}"
-        if not token[0].startswith('"'):
-            yield token, depth
+        if depth == 0 and not token[0].startswith('"'):
+            yield token
         depth += token[0] in "([{"
 
 
-def _separators(text: str) -> list[re.Match[str]]:
-    """The loosest commas or operators that no bracket encloses."""
-    found = [token for token, depth in _tokens(text) if not depth and token[0].strip() in _RANK]
-    loosest = min((_RANK[token[0].strip()] for token in found), default=0)
-    return [token for token in found if _RANK[token[0].strip()] == loosest]
+def _pieces(text: str, breaks_before: bool) -> tuple[str, list[str]]:
+    """The loosest separator, and `text` cut at it. A comma always ends its piece."""
+    found = [token for token in _outer_tokens(text) if token[0].strip() in _RANK]
+    loosest = min((_RANK[token[0].strip()] for token in found), default=None)
+    chosen = [token for token in found if _RANK[token[0].strip()] == loosest]
+    sign = chosen[0][0].strip() if chosen else ""
+    is_leading = sign in ("?", ".") or (breaks_before and sign != ",")
+    cuts = [0, *(token.start() if is_leading else token.end() for token in chosen), len(text)]
+    return sign, [text[start:end].strip() for start, end in pairwise(cuts)]
+
+
+def _longest_bracket(text: str) -> tuple[str, str, str] | None:
+    """`text` up to the bracket's contents, those contents, and the rest."""
+    marks = [token.start() for token in _outer_tokens(text) if token[0] in "([{}])"]
+    pairs = zip(marks[::2], marks[1::2], strict=False)
+    start, end = max(pairs, key=lambda pair: pair[1] - pair[0], default=(0, 0))
+    return (text[: start + 1], text[start + 1 : end], text[end:]) if end > start + 1 else None
+
+
+def _indented(lines: list[str], by: int = 4) -> list[str]:
+    return [" " * by + line for line in lines]
 
 
 def wrap_python(line: str) -> list[str]:
-    """Follows the usual formatters in the common cases. Comments are left alone."""
+    """Comments are left alone."""
     text = line.lstrip()
-    if len(line) <= PYTHON_WIDTH or text.startswith("#"):
+    indent = len(line) - len(text)
+    room = PYTHON_WIDTH - indent
+    if len(text) <= room or text.startswith("#"):
         return [line]
-    indent = " " * (len(line) - len(text))
-    keyword = found[0] if (found := _KEYWORD.match(text)) else ""
-    value = text.removeprefix(keyword).removesuffix(":")
-    colon = text[len(keyword + value) :]
-    if keyword and (_separators(value) or not value.endswith((")", "]", "}"))):
-        return [f"{indent}{keyword}(", *_python_lines(value, f"{indent}    "), f"{indent}){colon}"]
-    return _open_bracket(text, indent)
+    head = found[0] if (found := _PYTHON_HEAD.match(text)) else ""
+    value = text.removeprefix(head).removesuffix(":")
+    options = [_open_bracket(text, room)]
+    if head:
+        bracketed = [
+            f"{head}(",
+            *_indented(_python_lines(value, room - 4)),
+            f"){text[len(head + value) :]}",
+        ]
+        options.insert(
+            _pieces(value, True)[0] in ("", ".") and value.endswith(tuple(")]}")), bracketed
+        )
+    return _indented(min(options, key=lambda lines: _overflow(lines, room)), indent)
 
 
-def _python_lines(text: str, indent: str) -> list[str]:
-    if len(indent + text) <= PYTHON_WIDTH:
-        return [indent + text]
-    separators = _separators(text)
-    if not separators:
-        return _open_bracket(text, indent)
-    if separators[0][0] == ", ":
-        return _one_per_line(text, indent)
-    cuts = [0, *(separator.start() for separator in separators), len(text)]
-    pieces = (text[start:end].strip() for start, end in pairwise(cuts))
-    return [line for piece in pieces for line in _python_lines(piece, indent)]
+def _python_lines(text: str, room: int) -> list[str]:
+    if len(text) <= room:
+        return [text]
+    sign, pieces = _pieces(text.removesuffix(","), breaks_before=True)
+    if sign == ",":
+        return _one_per_line(text, room)
+    if not sign or (sign == "." and not _overflow(_open_bracket(text, room), room)):
+        return _open_bracket(text, room)
+    pieces[-1] += "," * text.endswith(",")
+    return [line for piece in pieces for line in _python_lines(piece, room)]
 
 
-def _one_per_line(items: str, indent: str) -> list[str]:
-    cuts = [0, *(comma.end() for comma in _separators(items)), len(items)]
-    pieces = (items[start:end].rstrip(", ") for start, end in pairwise(cuts))
-    return [line for piece in pieces for line in _python_lines(f"{piece},", indent)]
+def _one_per_line(items: str, room: int) -> list[str]:
+    pieces = _pieces(items, breaks_before=True)[1]
+    return [line for piece in pieces for line in _python_lines(f"{piece.rstrip(',')},", room)]
 
 
-def _open_bracket(text: str, indent: str) -> list[str]:
-    """Puts the contents of the longest outermost bracket on lines of their own."""
-    outer = [token.start() for token, depth in _tokens(text) if not depth and token[0] in "([{}])"]
-    pairs = [
-        (start, end) for start, end in zip(outer[::2], outer[1::2], strict=False) if end > start + 1
-    ]
-    if not pairs:
-        return [indent + text]
-    start, end = max(pairs, key=lambda pair: pair[1] - pair[0])
-    inside, deeper = text[start + 1 : end], f"{indent}    "
-    is_collection = not re.search(r"[\w)\]]$", text[:start])
-    has_commas = any(token[0] == ", " for token in _separators(inside))
-    body = (_one_per_line if is_collection and has_commas else _python_lines)(inside, deeper)
-    return [indent + text[: start + 1], *body, *_python_lines(text[end:], indent)]
+def _open_bracket(text: str, room: int) -> list[str]:
+    if not (parts := _longest_bracket(text)):
+        return [text]
+    before, inside, after = parts
+    is_collection = not re.search(r"[\w)\]].$", before) and _pieces(inside, True)[0] == ","
+    body = (_one_per_line if is_collection else _python_lines)(inside, room - 4)
+    return [before, *_indented(body), after]
+
+
+def _overflow(lines: list[str], room: int) -> int:
+    return sum(max(0, len(line) - room) for line in lines)
 
 
 def wrap_cpp(line: str) -> list[str]:
-    """Breaks after `=`, a comma or an operator, as far out of the brackets as fits."""
-    if len(line) <= CPP_WIDTH or line.lstrip().startswith(("//", "#")):
+    text = line.lstrip()
+    indent = len(line) - len(text)
+    room = CPP_WIDTH - indent
+    if len(text) <= room or text.startswith(("//", "#")):
         return [line]
-    indent = " " * (len(line) - len(line.lstrip()) + 4)
-    if (head := re.match(r" *[\w:<>& ]+ =(?= )", line)) and len(
-        indent + line[head.end() + 1 :]
-    ) <= CPP_WIDTH:
-        return [head[0], indent + line[head.end() + 1 :]]
-    lines = []
-    while len(line) > CPP_WIDTH:
-        breaks = [
-            (depth + (token[0] == "("), _RANK.get(token[0].strip(), len(_RANK)), token.end())
-            for token, depth in _tokens(line)
-            if token[0] not in "[{}])" and len(indent) + 8 < token.end() < len(line) - 2
-        ]
-        fitting = [each for each in breaks if each[2] <= CPP_WIDTH]
-        finishing = [
-            each for each in fitting if len(indent + line[each[2] :].lstrip()) <= CPP_WIDTH
-        ]
-        if not fitting:
-            break
-        late = [each for each in fitting if each[2] >= CPP_WIDTH // 2]
-        cut = min(finishing or late or fitting, key=lambda each: (each[0], each[1], -each[2]))[2]
-        lines.append(line[:cut].rstrip())
-        line = indent + line[cut:].lstrip()
-    return [*lines, line]
+    if found := _CPP_HEAD.match(text):
+        lines = _after(found[0], text[found.end() :], "", room, may_break=found[0] != "return ")
+    else:
+        lines = _cpp_lines(text, "", room)
+    return _indented(lines, indent)
+
+
+def _after(head: str, text: str, tail: str, room: int, may_break: bool = True) -> list[str]:
+    """`text` lined up after `head`, or on lines of its own if that is shorter."""
+    first, *others = _cpp_lines(text, tail, room - len(head))
+    options = [[head + first, *_indented(others, len(head))]]
+    if may_break:
+        options.append([head.rstrip(), *_indented(_cpp_lines(text, tail, room - 4))])
+    return min(options, key=lambda lines: (_overflow(lines, room), len(lines)))
+
+
+@lru_cache(maxsize=4096)
+def _cpp_lines(text: str, tail: str, room: int) -> list[str]:
+    """`tail` has the closing brackets that must follow on the last line."""
+    if len(text + tail) <= room:
+        return [text + tail]
+    sign, pieces = _pieces(text, breaks_before=False)
+    if sign in ("", "."):
+        parts = _longest_bracket(text)
+        return _after(parts[0], parts[1], parts[2] + tail, room) if parts else [text + tail]
+    lines: list[str] = []
+    for position, piece in enumerate(pieces):
+        own = tail if position == len(pieces) - 1 else ""
+        if position and sign == "?":
+            lines += _indented(_after(piece[:2], piece[2:], own, room - 4, may_break=False))
+        elif (
+            lines
+            and sign != ","
+            and len(f"{lines[-1]} {piece}{own}") <= room
+            and lines[-1][0] != " "
+        ):
+            lines[-1] += f" {piece}{own}"
+        else:
+            lines += _cpp_lines(piece, own, room)
+    return lines

@@ -9,7 +9,7 @@ from bngraph.graph.patterns import Item, Pattern
 from bngraph.targets.blocks import Arranger
 from bngraph.targets.conditions import Conditions
 from bngraph.targets.frame import pattern_of
-from bngraph.targets.names import Namer, axis_word, identifiers_in, listing
+from bngraph.targets.names import axis_word, identifiers_in, listing
 from bngraph.targets.paddle.attributes import INTEGERS, is_number, no_attribute
 from bngraph.targets.paddle.entry import Parameter
 from bngraph.targets.paddle.geometry import Geometry
@@ -18,14 +18,15 @@ from bngraph.targets.paddle.positions import Definitions, Holder, Positions
 from bngraph.targets.paddle.printer import Argument, PirPrinter, PrimPrinter
 from bngraph.targets.paddle.syntax import (
     LOGIC,
-    RESERVED,
     conditional,
     cpp_identifier,
+    cpp_namer,
     declaration,
     enforcement,
     value_text,
 )
 from bngraph.targets.program import Mode, Variable, load, loaded_name, merge, variable_name
+from bngraph.targets.wrapping import CPP_WIDTH
 
 PRINTERS = {printer.api: printer for printer in (PirPrinter, PrimPrinter)}
 
@@ -43,12 +44,12 @@ class Body:
     ) -> None:
         self.operator, self.layer, self.entry = operator, operator.layer, operator.entry
         self.parameters, self.meanings = parameters, meanings
-        public = Namer(RESERVED, cpp_identifier)
+        public = cpp_namer()
         own = [*(each.name for each in parameters), *pointers]
         public.claim(own)
         self.names = {name: public[name] for name in own}
         # A parameter may hide the primitive `scale`, as in Paddle's own rules; a local may not.
-        self.namer = Namer({*RESERVED, "scale"}, cpp_identifier)
+        self.namer = cpp_namer("scale")
         self.namer.taken |= public.taken
         self.constants: dict[str, str] = {}
         attributes, signature = operator.attributes, self.layer.signature
@@ -73,7 +74,7 @@ class Body:
             self.namer,
         )
         self.printer = PRINTERS[api](Geometry(self.positions, self._part_sizes, self.namer))
-        self.arranger = Arranger(self.conditions, self.printer.code, conditional)
+        self.arranger = Arranger(self.conditions, self.printer.code, conditional, CPP_WIDTH)
         self.modes: list[Mode] = []
         self._locals: dict[str, str] = {}
 
@@ -165,10 +166,11 @@ class Body:
             given[node] = self.local(name)
             loads[given[node]] = load(key, node)
             self.printer.arguments[key, node.axes] = argument
-        for node in (node for node in read if node.op == "size"):
+        sizes = [node for node in read if node.op == "size"]
+        for node in sizes:
             words = "_".join(map(axis_word, self.positions.frame.sorted(node.attr)))
             names = (name for name, each in named.items() if each is node)
-            given[node] = self.local(next(names, "count " + words))
+            given[node] = self.local(next(names, f"count {words}" if len(sizes) > 1 else "count"))
             loads[given[node]] = node
         names = {
             self.local(name): node for name, node in named.items() if node.args or node in given

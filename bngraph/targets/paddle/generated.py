@@ -10,12 +10,11 @@ from bngraph.graph.node import walk
 from bngraph.graph.patterns import Item, is_run
 from bngraph.targets.frame import channels_last, is_run_item, pattern_of
 from bngraph.targets.layer import Layer
-from bngraph.targets.names import Namer
 from bngraph.targets.paddle.attributes import switch_type
 from bngraph.targets.paddle.entry import Entry, Forward, Parameter
 from bngraph.targets.paddle.operator import Operator
 from bngraph.targets.paddle.positions import both_layouts, can_move
-from bngraph.targets.paddle.syntax import RESERVED, cpp_identifier, value_text
+from bngraph.targets.paddle.syntax import cpp_identifier, cpp_namer, value_text
 
 _INFER_META = (
     "UnchangedInferMeta",
@@ -47,7 +46,7 @@ class _EntryWriter:
 
     def __init__(self, layer: Layer, read: set[str], saved: list[str]) -> None:
         self.layer, self.signature, self.read, self.saved = layer, layer.signature, read, saved
-        self.namer = Namer(RESERVED, cpp_identifier)
+        self.namer = cpp_namer()
         self.namer.claim([*self.signature.inputs, *self.signature.switches, *self.signature.floats])
         self.bind: dict[str, str] = {}
 
@@ -86,7 +85,7 @@ class _EntryWriter:
         ]
         tensors = [*(inputs[name] for name in listed), *saved.values(), *cotangents]
         name, graded = (
-            cpp_identifier(layer.rule.name).rstrip("_"),
+            cpp_identifier(layer.rule.name),
             [inputs[name] for name in layer.differentiable],
         )
         infer_meta = (*_INFER_META, *[f"{camel_case(name)}GradInferMeta"] * len(graded))[

@@ -67,8 +67,14 @@ class Geometry:
         self._shifts.append(f" - {f'{len(item) - 1} * ' * (len(item) > 2)}(i > {start})")
 
     def _add_extent(self, axis: str, length: str, divisor: str = "") -> None:
-        quotient = f"{length} / full<T>({{1}}, {divisor}, DataType::INT64)" if divisor else length
-        self._extents += [f"if ({self.positions.has([axis])}) {{", f"  return {quotient};", "}"]
+        body = [f"return {length};"]
+        if divisor:
+            # Paddle divides integers as floats.
+            body = [
+                f"const Tensor length = cast<T>({length}, DataType::FLOAT64);",
+                f"return cast<T>(length / full<T>({{1}}, {divisor}, length.dtype()), DataType::INT64);",
+            ]
+        self._extents += [f"if ({self.positions.has([axis])}) {{", *indented(body), "}"]
 
     def _read_other_axis(self, axis: str) -> None:
         tensor, item, index = self._source(axis)

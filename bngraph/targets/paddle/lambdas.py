@@ -112,7 +112,8 @@ _PRIM = {
     """,
     "spread": """
         auto spread = [&](const Tensor& t, const std::vector<int64_t>& shape) {
-          return reshape<T>(t.dtype() == DataType::BOOL ? t : as_type(t, dtype), shape);
+          const bool is_mask = t.dtype() == DataType::BOOL;
+          return reshape<T>(is_mask ? t : as_type(t, dtype), shape);
         };
     """,
     "count_of": """
@@ -122,7 +123,7 @@ _PRIM = {
             PADDLE_ENFORCE_GE(dims[i],
                               0,
                               common::errors::Unimplemented(
-                                  "This rule needs the reduced extents to be known."));
+                                  "The reduced extents must be static."));
             product *= dims[i];
           }
           return scalar(product);

@@ -1,0 +1,142 @@
+"""What the emitted forward, backward and JVP have in common."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from bngraph.autodiff import Derivative
+from bngraph.graph.node import Axes, Node, walk
+from bngraph.graph.patterns import Pattern
+from bngraph.targets.blocks import Arranger, Block, Statement, alternatives
+from bngraph.targets.frame import pattern_of
+from bngraph.targets.names import identifiers_in
+from bngraph.targets.printing import Code, formula_lines, formulas_by_mode
+from bngraph.targets.program import Mode, Variable, load, merge
+from bngraph.targets.python.module import Module
+from bngraph.targets.python.printer import Argument
+from bngraph.targets.python.syntax import (
+    TEXT_WIDTH,
+    conditional,
+    tuple_text,
+)
+from bngraph.targets.wrapping import PYTHON_WIDTH
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What the forward hands to a derivative, as its keyword arguments. All are identifiers."""
+
+    # For each mode, its saved outputs and statistics, under the rule's names.
+    values: list[dict[str, Node]]
+    inputs: list[str]
+    statistics: list[str]
+    options: list[str]
+
+
+def plan_saving(module: Module, needed: Sequence[Sequence[Node]]) -> Saving:
+    """`needed` has, for each mode, all that will be computed from what is saved."""
+    layer, namer = module.layer, module.namer
+    values = layer.choose_saved(needed)
+    read = {*module.axes_arguments, *(namer[name] for name in layer.differentiable)}
+    for trace, roots, saved in zip(layer.traces, needed, values, strict=True):
+        stop = set(saved.values())
+        leaves = set(walk(roots, stop)) - stop
+        given = {**trace.inputs, **trace.floats}
+        read |= {namer[name] for name, node in given.items() if node in leaves}
+    return Saving(
+        values,
+        [name for name in module.inputs if name in read],
+        [namer[name] for name in dict.fromkeys(name for saved in values for name in saved)],
+        [name for name in module.defaults if name in read or name in module.static],
+    )
+
+
+class Body:
+    """One function's variables, and the lines that compute them."""
+
+    def __init__(self, module: Module) -> None:
+        self.module, self.layer = module, module.layer
+        self.dtype, self.leading = module.own("dtype"), module.namer[self.layer.leading]
+        self.namer = module.namer.scope()
+        self.printer = module.printer_type(module.axes, self.dtype, self.leading)
+        self.printer.numbers.update(module.floats)
+        self.arranger = Arranger(
+            module.conditions, self.printer.code, conditional, PYTHON_WIDTH - 4
+        )
+        self.modes: list[Mode] = []
+
+    def pattern(self, axes: Axes) -> Pattern:
+        return pattern_of(self.layer.signature, axes)
+
+    def input_arguments(self, mode: int) -> dict[str, tuple[Node, Argument]]:
+        nodes = self.layer.traces[mode].inputs
+        return {
+            self.namer[name]: (
+                nodes[name],
+                Argument(
+                    each.pattern,
+                    each.init if self.layer.is_optional(name) else None,
+                    each.role == "state",
+                ),
+            )
+            for name, each in self.layer.signature.inputs.items()
+        }
+
+    def add_mode(
+        self,
+        results: Mapping[str, Node],
+        arguments: Mapping[str, tuple[Node, Argument]],
+        derivative: Derivative | None = None,
+        holders: Mapping[str, str] | None = None,
+    ) -> None:
+        """An argument is loaded into a variable of its own name, unless `holders` has another."""
+        mode = len(self.modes)
+        given = {node: self.namer[name] for name, node in self.layer.traces[mode].floats.items()}
+        loads = {}
+        for name, (node, argument) in arguments.items():
+            given[node] = (holders or {}).get(name, name)
+            loads[given[node]] = load(name, node)
+            self.printer.arguments[name, node.axes] = argument
+        named = self.layer.value_names(mode, derivative)
+        names = {self.namer[name]: node for name, node in named.items() if node.op != "size"}
+        self.modes.append(Mode(results, names, given, loads))
+
+    def merge(self, results_are_read: bool = True) -> list[Variable]:
+        variables = merge(self.modes, self.namer, results_are_read)
+        self.printer.note_numbers(variables)
+        for each in variables:
+            if each.name in self.module.inputs:
+                # Every mode has the inputs, so loading them needs no test.
+                each.cases = dict.fromkeys(each.cases, self.module.conditions.all)
+                each.needs |= {(m, goal) for m in self.module.conditions.all for goal in each.goals}
+        return variables
+
+    def by_mode(self, statements: Iterable[tuple[int, Statement]]) -> Block:
+        """What to do with one result, which may have other axes in each mode."""
+        choice = alternatives((frozenset([mode]), each) for mode, each in statements)
+        return self.arranger.choose(choice)
+
+    def output(self, name: str, node: Node, dtype: str) -> Statement:
+        value = Code(name)
+        value = self.printer.lift(value) if name in self.printer.numbers else value
+        shaped = self.printer.shaped(value, self.pattern(node.axes))
+        return Statement(name, self.printer.convert(shaped, dtype))
+
+    def formulas(self) -> list[str]:
+        axes = self.layer.signature.axes
+        formulas = [formula_lines(m.results, m.names, m.given, axes) for m in self.modes]
+        return formulas_by_mode(formulas, self.module.switch_conditions, TEXT_WIDTH)
+
+    def prologue(self, lines: Sequence[str]) -> list[str]:
+        """Defines those of the common variables that `lines` read."""
+        module, used = self.module, identifiers_in("\n".join(lines))
+        axes = module.own("axes")
+        construction = f"_Axes({', '.join(module.axes_arguments)})"
+        return [
+            *(line for line in module.abbreviation if line.partition(" ")[0] in used),
+            f"{axes} = {construction}" if axes in used else construction,
+            *[f"{self.dtype} = _working_dtype({self.leading})"] * (self.dtype in used),
+        ]
+
+
+def tuple_or_one(names: Sequence[str], is_tuple: bool) -> str:
+    return tuple_text(names) if is_tuple else names[0]

@@ -1,0 +1,125 @@
+"""Writes `<rule>_forward`."""
+
+from collections.abc import Sequence
+
+from bngraph.targets.blocks import Branch, Statement
+from bngraph.targets.names import listing
+from bngraph.targets.printing import Code
+from bngraph.targets.program import filled
+from bngraph.targets.python.body import Body, Saving, tuple_or_one
+from bngraph.targets.python.module import Module
+from bngraph.targets.python.printer import SizePrinter
+from bngraph.targets.python.syntax import (
+    dict_text,
+    function,
+    refusal,
+    render,
+    sections,
+    tuple_text,
+    value_text,
+)
+
+
+class Forward(Body):
+    """Leaves the outputs in their variables, and the dictionary of `saving` in `saved`."""
+
+    def __init__(self, module: Module, saving: Saving) -> None:
+        self.saved, self.result_dtype = module.own("saved"), module.own("result_dtype")
+        super().__init__(module)
+        self.saving, layer, namer = saving, self.layer, self.namer
+        states = [namer[name] for name in layer.with_role("state")]
+        self.old = {name: namer.fresh(f"old_{name}") for name in states}
+        self.new = {name: namer.fresh(f"new_{name}") for name in states}
+        for mode, trace in enumerate(layer.traces):
+            results = {namer[k]: filled(v, v.axes) for k, v in layer.output_nodes(mode).items()}
+            results = {namer[k]: v for k, v in saving.values[mode].items()} | results
+            for name, value in trace.updates.items():
+                results[self.new[namer[name]]] = filled(value, trace.inputs[name].axes)
+            self.add_mode(results, self.input_arguments(mode), holders=self.old)
+        self.computation = render(self.arranger.by_mode(self.merge()))
+        self.result = tuple_or_one([namer[k] for k in layer.outputs], layer.traces[0].returns_tuple)
+
+    def write(self, description: Sequence[str], ending: Sequence[str]) -> list[str]:
+        states = set(self.old) & set(self.saving.inputs)
+        kept = [
+            (n, self.module.old_state(n) if n in states else n)
+            for n in (*self.saving.inputs, *self.saving.options)
+        ]
+        start = [f"{self.result_dtype} = {self.leading}.dtype", f"{self.saved} = {dict_text(kept)}"]
+        rest = sections(self._checks(), [*start, *self.computation], self._results(), ending)
+        lines = [*self.prologue(rest), *rest]
+        return function(self.module.forward_name, self.module.parameters(), description, lines)
+
+    def _results(self) -> list[str]:
+        layer, namer, block = self.layer, self.namer, list[Statement | Branch]()
+        modes = range(len(layer.traces))
+        for name in layer.outputs:
+            block += self.by_mode(
+                (mode, self.output(namer[name], layer.output_nodes(mode)[name], self.result_dtype))
+                for mode in modes
+            )
+        for name in dict.fromkeys(name for saved in self.saving.values for name in saved):
+            entry = f'{self.saved}["{namer[name]}"]'
+            block += self.by_mode(
+                (mode, Statement(entry, self._saved(mode, name))) for mode in modes
+            )
+        return render(block)
+
+    def _saved(self, mode: int, name: str) -> str:
+        node, value = self.saving.values[mode].get(name), Code(self.namer[name])
+        if node is None or name in self.layer.outputs:
+            return "None" if node is None else value
+        value = self.printer.lift(value) if value in self.printer.numbers else value
+        return self.printer.shaped(value, self.pattern(node.axes))
+
+    def updates(self) -> list[tuple[str, Code, str]]:
+        """Each state, its new value, and the test for whether that is to be kept."""
+        found = []
+        for name in self.layer.with_role("state"):
+            state, pattern = self.namer[name], self.layer.signature.inputs[name].pattern
+            for reduced, modes in self.layer.update_modes(name).items():
+                # A statistic of no elements must not reach the state.
+                has_elements = f"{self.module.axes.count(reduced)} > 0" if reduced else ""
+                tests = [self.module.conditions.test(modes), has_elements]
+                tests += [f"{state} is not None"] * self.layer.is_optional(name)
+                value = Code(self.new[state])
+                value = self.printer.lift(value) if value in self.printer.numbers else value
+                test = self.module.conditions.logic.all_of(tests)
+                found.append((state, self.printer.shaped(value, pattern), test))
+        return found
+
+    def _checks(self) -> list[str]:
+        layer, conditions = self.layer, self.module.conditions
+        lines = []
+        for name, switch in layer.signature.switches.items():
+            fixed = layer.options.switches.get(name)
+            values = [value_text(v) for v in (switch.values if fixed is None else [fixed])]
+            if fixed is not None or switch.values != (True, False):
+                message = f"{self.namer[name]} must be {listing(values, 'or')}".replace('"', "'")
+                reason = ", as this code was emitted for that mode alone" * (fixed is not None)
+                lines += refusal(
+                    f"{self.namer[name]} not in {tuple_text(values)}", message + reason
+                )
+        for name, each in layer.signature.inputs.items():
+            if name != layer.signature.first.name or self.module.axes.may_misfit:
+                shape = self.module.axes.shape(each.pattern)
+                lines.append(f'_check_shape("{self.namer[name]}", {self.namer[name]}, {shape})')
+        sizes = SizePrinter(self.module.axes, self.dtype, self.leading)
+        for requirement, modes in layer.requirements().items():
+            if not requirement.condition.is_const(1):
+                failure = sizes.failure(requirement.condition)
+                lines += refusal(
+                    conditions.logic.all_of([conditions.test(modes), failure]), requirement.message
+                )
+        return lines + self._state_checks()
+
+    def _state_checks(self) -> list[str]:
+        conditions, lines = self.module.conditions, []
+        for (reader, modes), names in self.layer.state_readers().items():
+            if absent := [f"{self.namer[n]} is None" for n in names if self.layer.is_optional(n)]:
+                tests = [conditions.test(modes), conditions.logic.any_of(absent)]
+                tests += [f"{self.namer[reader]} is not None"] if reader else []
+                user = f"the update of {self.namer[reader]}" if reader else "this mode"
+                message = f"{user} needs {listing(self.namer[name] for name in names)}"
+                lines += refusal(conditions.logic.all_of(tests), message)
+        return lines

@@ -1,0 +1,97 @@
+"""Imports emitted Python, and calls it on NumPy arrays whatever its framework."""
+
+import functools
+import types
+
+import jax
+import numpy as np
+import torch
+
+import bngraph as bg
+from bngraph.targets.names import ascii_identifier
+
+jax.config.update("jax_enable_x64", True)
+
+TARGETS = ("numpy", "torch", "jax")
+
+
+@functools.cache
+def module_of(rule, target, **options):
+    ((name, text),) = bg.emit(rule, to=target, **options).items()
+    module = types.ModuleType(name.removesuffix(".py"))
+    exec(compile(text, name, "exec"), vars(module))
+    return module
+
+
+def function_of(rule, target, suffix="", **options):
+    return getattr(module_of(rule, target, **options), rule.name + suffix)
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def tensors_of(rule, arrays):
+    declared = rule.signature.inputs.values()
+    return [
+        None if array is None else torch.tensor(array, requires_grad=each.differentiable)
+        for each, array in zip(declared, arrays, strict=True)
+    ]
+
+
+def run(rule, target, arrays, cotangents, **options):
+    """The outputs, and the gradients and new state by name."""
+    options = {ascii_identifier(name): value for name, value in options.items()}
+    inputs = dict(zip(rule.signature.inputs, arrays, strict=True))
+    roles = {name: each.role for name, each in rule.signature.inputs.items()}
+    wrt = [name for name in inputs if roles[name] in ("data", "param")]
+    runner = {"numpy": _run_numpy, "torch": _run_torch, "jax": _run_jax}[target]
+    outputs, grads, after = runner(rule, inputs, wrt, cotangents, options)
+    state = {name: after[name] for name in inputs if roles[name] == "state"}
+    return as_tuple(outputs), {k: v for k, v in grads.items() if v is not None}, state
+
+
+def _run_numpy(rule, inputs, wrt, cotangents, options):
+    copies = {name: None if array is None else array.copy() for name, array in inputs.items()}
+    result, saved = function_of(rule, "numpy", "_forward")(*copies.values(), **options)
+    grads = function_of(rule, "numpy", "_backward")(*cotangents, **saved)
+    return result, dict(zip(wrt, grads, strict=True)), copies
+
+
+def _run_torch(rule, inputs, wrt, cotangents, options):
+    tensors = dict(zip(inputs, tensors_of(rule, inputs.values()), strict=True))
+    outputs = as_tuple(function_of(rule, "torch")(*tensors.values(), **options))
+    torch.autograd.backward(outputs, [torch.tensor(each) for each in cotangents])
+    grads = {name: tensors[name].grad for name in wrt if tensors[name] is not None}
+    return tuple(each.detach() for each in outputs), grads, tensors
+
+
+def _run_jax(rule, inputs, wrt, cotangents, options):
+    has_state = any(each.role == "state" for each in rule.signature.inputs.values())
+
+    def forward(given):
+        result = function_of(rule, "jax")(*(inputs | given).values(), **options)
+        outputs, state = result if has_state else (result, {})
+        return as_tuple(outputs), state
+
+    @jax.jit
+    def both(given):
+        outputs, pull_back, state = jax.vjp(forward, given, has_aux=True)
+        return outputs, pull_back(tuple(cotangents))[0], state
+
+    return both({name: inputs[name] for name in wrt})
+
+
+def assert_close(found, wanted, tolerance=1e-11):
+    """Arrays, or tuples or dictionaries of them."""
+    if isinstance(wanted, dict):
+        assert set(found) == set(wanted)
+        found, wanted = tuple(found[name] for name in wanted), tuple(wanted.values())
+    if isinstance(wanted, tuple):
+        for each, other in zip(found, wanted, strict=True):
+            assert_close(each, other, tolerance)
+        return
+    found, wanted = np.asarray(found, np.float64), np.asarray(wanted, np.float64)
+    assert found.shape == wanted.shape
+    limit = tolerance * np.abs(wanted).max(initial=1)
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=limit, equal_nan=False)
