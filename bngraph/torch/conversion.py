@@ -165,4 +165,4 @@ def _convert_layer(module: nn.Module, fuse: bool) -> str | None:
 def _may_fuse(module: nn.Module) -> bool:
     inside = (each for each in module.modules() if each is not module)
     callable_itself = _owner(module) is not nn.Module
-    return callable_itself and any(type(each).forward is BatchNorm.forward for each in inside)
+    return callable_itself and any(map(fusion.is_fusable, inside))

@@ -106,12 +106,16 @@ def _run_unusual(
     return composite.forward(mode.setting(forms_of(values), lengths, sharded=False), values)
 
 
-def _wants_operator(values: Mapping[str, Any]) -> bool:
+def exporting() -> bool:
     """An exported program gets PyTorch's own operators, so that it runs without bngraph."""
-    if torch.compiler.is_exporting() or torch._C._is_tracing():
-        return False
-    tensors = [value for value in values.values() if isinstance(value, Tensor)]
-    return any(map(is_fake, tensors)) or describe(values.items()) is not None
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    return torch.compiler.is_exporting() or torch._C._is_tracing()
+
+
+def _wants_operator(values: Mapping[str, Any]) -> bool:
+    ordinary_or_fake = any(map(is_fake, values.values())) or describe(values.items()) is not None
+    return ordinary_or_fake and not exporting()
 
 
 class _Overwrite(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """The eager call path. After the first call it only looks up a prepared runner and launches it."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,16 +22,13 @@ def call(
     mode: Mode, given: Described, lengths: tuple[int, ...], group: str | None
 ) -> Sequence[Tensor]:
     values, addresses, described = given
-    ranks, saving = ranks_of(group), torch.is_grad_enabled()
+    ranks, saving = None if group is None else ranks_of(group), torch.is_grad_enabled()
     key = (described, lengths, ranks, saving)
     forward: Forward = mode.prepared.get(key) or remember(
-        mode.prepared, key, partial(Forward, mode, given, lengths, ranks, saving=saving)
+        mode.prepared, key, Forward(mode, given, lengths, ranks, saving=saving)
     )
     if forward.wrt:
-        outputs: Sequence[Tensor] = Bngraph.apply(  # type: ignore[no-untyped-call]
-            forward, values, addresses, *[values[name] for name in forward.wrt]
-        )
-        return outputs
+        return _apply((forward, values, addresses), *map(values.get, forward.wrt))
     values = forward(values, addresses)
     return [values[name] for name in forward.case.outputs]
 
@@ -42,29 +38,29 @@ class Bngraph(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        forward: Forward,
-        values: dict[str, Any],
-        addresses: Mapping[str, int],
-        *differentiable: Tensor,
+        ctx: Any, call: tuple[Forward, dict[str, Any], dict[str, int]], *differentiable: Tensor
     ) -> tuple[Tensor, ...]:
-        case = forward.case
-        values = forward(values, addresses)
-        ctx.save_for_backward(*[values[name] for name in case.kept])
-        ctx.state = forward, {name: values[name] for name in case.mode.trace.floats}
+        forward, values, addresses = call
+        case, result = forward.case, forward(values, addresses).__getitem__
+        ctx.save_for_backward(*map(result, case.kept))
+        ctx.state = forward, tuple(map(result, case.floats))
         if len(case.outputs) > 1 and not case.ranks:
             ctx.set_materialize_grads(False)
-        return tuple([values[name] for name in case.outputs])
+        return tuple(map(result, case.outputs))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         forward, floats = ctx.state
         case, packed = forward.case, forward.runner.packed
-        values = dict(
-            zip(case.kept + case.cotangents, ctx.saved_tensors + cotangents, strict=True), **floats
-        )
-        given = None if torch.is_grad_enabled() or transformed() else describe(values.items())
-        if given:
-            return None, None, None, *case.gradients(forward.wrt, given, packed)
+        names, values = case.backward_names, ctx.saved_tensors + floats + cotangents
+        if not (torch.is_grad_enabled() or transformed()) and (
+            given := describe(zip(names, values, strict=True))
+        ):
+            return None, *case.gradients(forward.wrt, given, packed)
         refuse_when_sharded(case.ranks, "higher or batched derivatives")
-        return None, None, None, *composite.backward(case.setting, forward.wrt, values, packed)
+        named = dict(zip(names, values, strict=True))
+        return None, *composite.backward(case.setting, forward.wrt, named, packed)
+
+
+# `Function.apply` first looks for what `torch.func` leaves behind, which `describe` has refused.
+_apply: Callable[..., Sequence[Tensor]] = super(torch.autograd.Function, Bngraph).apply

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any, NamedTuple
 
@@ -29,10 +30,20 @@ class FusedForward(NamedTuple):
         return all(test(look_up(module, path), expected) for path, test, expected in self.guards)
 
 
+class _Forwards:
+    """Generated functions cannot be pickled, so a copy is empty, and its module traces again."""
+
+    def __init__(self, *each: FusedForward) -> None:
+        self.each = each
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Forwards, ()
+
+
 class Fused(Converted):
     """Runs a fused forward whose guards hold, and otherwise the forward that was written."""
 
-    _fused_forwards: tuple[FusedForward, ...] = ()
+    _fused_forwards = _Forwards()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -42,7 +53,7 @@ class Fused(Converted):
         @wraps(written)
         def forward(self: Fused, *args: Any, **kwargs: Any) -> Any:
             if not kwargs and all(type(each) is Tensor for each in args):
-                for fused in self._fused_forwards:
+                for fused in self._fused_forwards.each:
                     if fused.arity == len(args) and fused.holds(self):
                         return fused.function(self, *args)
             return written(self, *args, **kwargs)
@@ -50,16 +61,16 @@ class Fused(Converted):
         if "_blended" in vars(cls):
             cls.forward = forward
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name != "_fused_forwards"}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        try:
-            self._fused_forwards = _fused_forwards(self)
-        except Untraceable:
-            self._fused_forwards = ()
+        with suppress(Untraceable):
+            self._fused_forwards = _Forwards(*_fused_forwards(self))
+
+
+def is_fusable(layer: object) -> bool:
+    kind: Any = type(layer)
+    plain = isinstance(layer, BatchNorm) and kind.forward is BatchNorm.forward
+    return plain and kind.__call__ is nn.Module.__call__
 
 
 def fuse(module: nn.Module) -> None:
@@ -69,7 +80,7 @@ def fuse(module: nn.Module) -> None:
     if found := _fused_forwards(module):
         if not isinstance(module, Fused):
             set_class(module, blend(Fused, class_of(module)))
-        vars(module)["_fused_forwards"] = found
+        vars(module)["_fused_forwards"] = _Forwards(*found)
 
 
 def _fused_forwards(module: nn.Module) -> tuple[FusedForward, ...]:
@@ -121,8 +132,7 @@ class _Matcher:
         return user
 
     def fuse_at(self, norm: Step) -> bool:
-        layer = self.module_called(norm)
-        if getattr(type(layer), "forward", None) is not BatchNorm.forward:
+        if not is_fusable(self.module_called(norm)):
             return False
         chain, place = [norm], norm
         fused = Step(_norm_relu, (norm.function, *norm.args))

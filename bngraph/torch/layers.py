@@ -11,7 +11,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from bngraph.errors import ArrayError, OptionError, ShapeError
 from bngraph.torch import functional
 from bngraph.torch.collectives import group_to_sync
-from bngraph.torch.dispatch import run
+from bngraph.torch.dispatch import exporting, run
 from bngraph.torch.evaluation import widest_dtype
 from bngraph.torch.stock_calls import BATCH_NORM, autocast, laid_out, ordinary_batch_norm
 from bngraph.torch.subclassing import ORIGINALS, Converted
@@ -66,7 +66,7 @@ def _momentum(momentum: float | None, counter: Tensor | None) -> float | Tensor:
 
 
 def _by_pytorch(layer: _BatchNorm, input: Tensor, counter: Tensor | None) -> Tensor:
-    if counter is None or torch.compiler.is_compiling() or torch._C._is_tracing():
+    if counter is None or torch.compiler.is_compiling() or exporting():
         return _BatchNorm.forward(layer, input)
     before = counter.clone()
     try:

@@ -1,16 +1,19 @@
 """A rule with its options fixed, under a name that operators and compiled graphs can carry."""
 
 import hashlib
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from bngraph.graph.definition import Rule
 from bngraph.graph.node import walk
-from bngraph.graph.patterns import is_run
 from bngraph.graph.trace import Trace
 from bngraph.schedule.arrays import Form
 from bngraph.schedule.setting import Setting
+from bngraph.schedule.sharding import spans
 from bngraph.schedule.sharding_setting import ShardedSetting
 
 MODES: dict[str, "Mode"] = {}
@@ -34,6 +37,8 @@ class Mode:
         self.state_slots = tuple(slot for slot, role in enumerate(roles) if role == "state")
         read = set(walk(trace.outputs.values()))
         self.reads_what_it_updates = any(trace.inputs[name] in read for name in trace.updates)
+        roots = [*trace.nodes, *(each.condition for each in trace.requirements)]
+        self.needs_other_ranks = any(spans(node, batch_axis or "") for node in walk(roots))
         self.key = f"{rule.name}_{_digest(trace, self.options, open_axis, batch_axis)}"
         self.prepared: dict[Any, Any] = {}
 
@@ -44,14 +49,19 @@ class Mode:
         """With symbolic shapes, the rule's requirements are left to the call that runs."""
         options = self.options
         if self.open_axis:
-            assert is_run(self.open_axis) or len(lengths) == 1
-            options = replace(options, sizes={**options.sizes, self.open_axis: tuple(lengths)})
+            given = map(_as_length, lengths)
+            options = replace(options, sizes={**options.sizes, self.open_axis: tuple(given)})
         inputs = {name: form for name, form in forms.items() if name in self.trace.inputs}
-        shapes = (lengths, *(form.shape for form in inputs.values()))
+        shapes = (*options.sizes.values(), *(form.shape for form in inputs.values()))
         checked = all(isinstance(length, int) for shape in shapes for length in shape)
         if sharded and self.batch_axis:
             return ShardedSetting(self.trace, options, inputs, self.batch_axis, checked=checked)
         return Setting(self.trace, options, inputs, checked=checked)
+
+
+def _as_length(length: Any) -> Any:
+    """NumPy's integers become Python's; a symbolic one stays so."""
+    return length if isinstance(length, torch.SymInt) else operator.index(length)
 
 
 def mode_of(

@@ -7,12 +7,12 @@ Autograd does not look into a list with gaps, so `present` says which arguments 
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from itertools import compress, islice
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from bngraph.errors import ArrayError, BackendError
@@ -52,7 +52,15 @@ def call(
 
 
 def _case(mode: Mode, values: Mapping[str, Any], lengths: Sequence[int], group: str | None) -> Case:
-    return Case(mode, forms_of(values), lengths, checked_device(mode, values), ranks_of(group))
+    forms, device, ranks = forms_of(values), checked_device(mode, values), ranks_of(group)
+    if any(map(is_fake, values.values())):
+        return Case(mode, forms, lengths, device, ranks)
+    # An eager call under a dispatch mode, such as selective checkpointing, comes this way too.
+    key = ("case", *forms.items(), tuple(lengths), device, ranks)
+    case: Case = mode.prepared.get(key) or remember(
+        mode.prepared, key, Case(mode, forms, lengths, device, ranks)
+    )
+    return case
 
 
 def _flattened(mode: Mode, names: Sequence[str], values: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -92,12 +100,12 @@ def _result_names(case: Case, saving: bool) -> list[str]:
 def _forward(key: str, *arguments: Any) -> list[Tensor]:
     *flattened, lengths, group, saving = arguments
     mode, ranks = MODES[key], ranks_of(group)
-    given = _described(_values(mode, mode.names, *flattened))
-    call = ("pure forward", given.key, tuple(lengths), ranks, saving)
+    given = values, addresses, described = _described(_values(mode, mode.names, *flattened))
+    call = ("pure forward", described, tuple(lengths), ranks, saving)
     forward: Forward = mode.prepared.get(call) or remember(
-        mode.prepared, call, partial(Forward, mode, given, lengths, ranks, saving=saving, pure=True)
+        mode.prepared, call, Forward(mode, given, lengths, ranks, saving=saving, pure=True)
     )
-    values = forward(given.values, given.addresses)
+    values = forward(values, addresses)
     return [values[name] for name in _result_names(forward.case, saving)]
 
 
@@ -134,18 +142,14 @@ def _decoded_case(
     return Case(mode, forms, lengths, device, ranks_of(group))
 
 
-def _backward_names(case: Case) -> tuple[str, ...]:
-    return (*case.kept, *case.mode.trace.floats, *case.cotangents)
-
-
 def _backward(key: str, *arguments: Any) -> list[Tensor]:
     *flattened, lengths, group, forms, wanted = arguments
     mode, device = MODES[key], flattened[0][0].device
     call = ("pure backward", tuple(forms), tuple(lengths), ranks_of(group), device)
     case: Case = mode.prepared.get(call) or remember(
-        mode.prepared, call, partial(_decoded_case, mode, iter(forms), lengths, device, group)
+        mode.prepared, call, _decoded_case(mode, iter(forms), lengths, device, group)
     )
-    given = _described(_values(mode, _backward_names(case), *flattened))
+    given = _described(_values(mode, case.backward_names, *flattened))
     return case.gradients(tuple(compress(mode.names, wanted)), given, {})
 
 
@@ -153,7 +157,7 @@ def _fake_backward(key: str, *arguments: Any) -> list[Tensor]:
     *flattened, lengths, group, forms, wanted = arguments
     mode, device = MODES[key], flattened[0][0].device
     case = _decoded_case(mode, iter(forms), lengths, device, group)
-    given = case.backward_forms(_values(mode, _backward_names(case), *flattened))
+    given = case.backward_forms(_values(mode, case.backward_names, *flattened))
     wrt = tuple(compress(mode.names, wanted))
     results = case.setting.backward(wrt, given, {}, {}).forms
     return [allocate(results[case.setting.passes.gradient_names[name]], device) for name in wrt]
@@ -168,7 +172,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     if not saving:
         raise BackendError("this graph was traced without gradients: trace it again with them")
     values |= zip(_result_names(case, saving), output, strict=True)
-    kept = [name for name in _backward_names(case) if isinstance(values.get(name), Tensor)]
+    kept = [name for name in case.backward_names if isinstance(values.get(name), Tensor)]
     ctx.save_for_backward(*(values[name] for name in kept))
     ctx.mark_non_differentiable(*output[len(case.outputs) :])
     ctx.state = case, kept, wanted, present, numbers, lengths, group
@@ -176,13 +180,13 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
 
 def _differentiate(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
     case, kept, wanted, present, numbers, lengths, group = ctx.state
-    mode, names = case.mode, (*case.mode.trace.floats, *kept, *case.cotangents)
+    mode, names = case.mode, (*case.floats, *kept, *case.cotangents)
     values = dict(zip(names, (*numbers, *ctx.saved_tensors, *cotangents), strict=False))
     if torch.is_grad_enabled():
         refuse_when_sharded(group, "higher derivatives")
         found = composite.backward(case.setting, tuple(compress(mode.names, wanted)), values, {})
     else:
-        arguments = _flattened(mode, _backward_names(case), values)
+        arguments = _flattened(mode, case.backward_names, values)
         found = torch.ops.bngraph.backward(*arguments, lengths, group, _encoded(case), wanted)
     remaining = iter(found)
     gradients = [next(remaining) if needed else None for needed in compress(wanted, present)]

@@ -1,11 +1,12 @@
 """All that a call needs, worked out by the first call with the same shapes, strides and dtypes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from bngraph.backends.execution import Runner, WriteGuard
 from bngraph.backends.libraries.pytorch import TORCH_CPU
@@ -25,45 +26,43 @@ from bngraph.torch.collectives import Ranks, ShardedRunner
 from bngraph.torch.modes import Mode
 from bngraph.torch.runners import form_of, runner_for
 
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, Parameter)
 _REMEMBERED_CALLS = 512
 _Prepared = TypeVar("_Prepared")
 
 
-class Described(NamedTuple):
-    """`values` lacks what is `None`. Calls with equal keys can share all that is prepared."""
-
-    values: dict[str, Any]
-    addresses: dict[str, int]
-    key: tuple[Any, ...]
+# A call's values, less those that are `None`; its tensors' addresses; and a key, which is equal
+# for calls that can share all that is prepared.
+Described: TypeAlias = tuple[dict[str, Any], dict[str, int], tuple[Any, ...]]
 
 
 def describe(arguments: Iterable[tuple[str, Any]]) -> Described | None:
     """`None` unless every tensor is an ordinary one, with memory of its own."""
-    values, addresses, key = {}, {}, []
+    values, addresses = {}, {}
+    key: list[Any] = []
     for name, value in arguments:
         kind = type(value)
-        if kind in PLAIN_TENSORS:
+        if kind is Parameter or kind is Tensor:
             try:
                 addresses[name] = address = value.data_ptr()
-                form = value.shape, value.stride(), value.dtype, value.device
+                key += name, value.shape, value.stride(), value.dtype, value.device
             except RuntimeError:
                 return None
             if value.is_neg() or (not address and value.numel()):
                 return None
-            key.append((name, form, address % VECTOR_BYTES, value.requires_grad))
+            key += address % VECTOR_BYTES, value.requires_grad
         elif kind is not float:
             if value is None:
                 continue
             return None
         values[name] = value
-    return Described(values, addresses, tuple(key))
+    return values, addresses, tuple(key)
 
 
-def remember(cache: dict[Any, _Prepared], key: Any, make: Callable[[], _Prepared]) -> _Prepared:
+def remember(cache: dict[Any, _Prepared], key: Any, prepared: _Prepared) -> _Prepared:
     if len(cache) >= _REMEMBERED_CALLS:
         cache.clear()
-    return cache.setdefault(key, make())
+    return cache.setdefault(key, prepared)
 
 
 def forms_of(values: Mapping[str, Any]) -> dict[str, Form]:
@@ -124,7 +123,9 @@ class Case:
         # The tensors that the backward is given, and the state among them, which is copied.
         self.kept = tuple(name for name in (*passes.saved, *again) if name not in trace.floats)
         self.copied = tuple(name for name in again if mode.names.index(name) in mode.state_slots)
-        self._backwards: dict[Any, Runner] = {}
+        self.floats = tuple(trace.floats)
+        self.backward_names = self.kept + self.floats + self.cotangents
+        self._backwards: dict[Any, tuple[Runner, list[str]]] = {}
 
     def new_state(self, name: str) -> str:
         return f"#new_{name}"
@@ -157,14 +158,19 @@ class Case:
         self, wrt: tuple[str, ...], given: Described, packed: Mapping[str, Storage]
     ) -> list[Tensor]:
         values, addresses, key = given
+        runner, names = self._backwards.get((wrt, key)) or remember(
+            self._backwards, (wrt, key), self._prepare_backward(wrt, given, packed)
+        )
+        results = runner(values, addresses)
+        return [results[name] for name in names]
 
-        def prepare() -> Runner:
-            call = self.setting.backward(wrt, self.backward_forms(values), addresses, packed)
-            return self.runner(call, backward=True)
-
-        runner = self._backwards.get((wrt, key)) or remember(self._backwards, (wrt, key), prepare)
-        results, names = runner(values, addresses), self.setting.passes.gradient_names
-        return [results[names[name]] for name in wrt]
+    def _prepare_backward(
+        self, wrt: tuple[str, ...], given: Described, packed: Mapping[str, Storage]
+    ) -> tuple[Runner, list[str]]:
+        values, addresses, _ = given
+        call = self.setting.backward(wrt, self.backward_forms(values), addresses, packed)
+        names = [self.setting.passes.gradient_names[name] for name in wrt]
+        return self.runner(call, backward=True), names
 
     def backward_forms(self, values: Mapping[str, Any]) -> dict[str, Form]:
         read = {*self.setting.passes.saved, *self.cotangents}
@@ -184,12 +190,13 @@ class Forward:
         saving: bool,
         pure: bool = False,
     ) -> None:
-        values, forms = given.values, forms_of(given.values)
+        values, addresses, _ = given
+        forms = forms_of(values)
         self.case = case = Case(mode, forms, lengths, checked_device(mode, values), ranks)
         gradients = case.setting.passes.gradient_names
         self.wrt = tuple(name for name in gradients if saving and values[name].requires_grad)
         self.saving = saving if pure else bool(self.wrt)
-        call = case.forward_call(forms, given.addresses, self.saving, pure)
+        call = case.forward_call(forms, addresses, self.saving, pure)
         self.runner = case.runner(call, backward=False)
         written = () if pure else case.setting.passes.updates
         self.guard = WriteGuard({name: name for name in written}, forms) if written else None
@@ -201,4 +208,5 @@ class Forward:
         if self.saving and self.case.copied:
             copies = {name: values[name].clone() for name in self.case.copied}
             return values | self.runner(values, addresses) | copies
-        return values | self.runner(values, addresses)
+        values |= self.runner(values, addresses)
+        return values

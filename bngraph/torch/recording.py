@@ -67,10 +67,14 @@ def _lacks_own(module: Any, name: str) -> bool:
 
 
 def look_up(value: Any, path: Path) -> Any:
+    """Like `getattr`, but it runs no property. What is missing is `Untraceable`."""
     for name in path:
-        value = (
-            value._modules[name] if name in value._modules else getattr(value, name, Untraceable)
-        )
+        for held in (value._modules, value.__dict__, value._parameters, value._buffers):
+            if name in held:
+                value = held[name]
+                break
+        else:
+            value = getattr(type(value), name, Untraceable)
     return value
 
 
@@ -121,21 +125,44 @@ class Recording:
         return copy
 
     def read(self, owner: Path, name: str) -> Any:
-        path = (*owner, name)
+        path, holder = (*owner, name), look_up(self.module, owner)
         value = self.training if name == "training" else look_up(self.module, path)
         if isinstance(value, nn.Module):
             self.guard(path, _is_instance, nn.Module)
             return _Module(self, path)
-        if isinstance(value, MethodType) and value.__self__ is self.module and not owner:
-            self.guard(owner, _lacks_own, name)
-            return MethodType(self.rebound(value.__func__), _Module(self, ()))
-        if value is Untraceable or is_constant(value) or _is_function(value):
-            self.guard(path, _is_equal, value)
-            if value is Untraceable:
-                raise AttributeError(name)
-            return value if is_constant(value) else StandIn(self.steps, value)
-        self.guard(path, _is_instance, torch.Tensor if torch.is_tensor(value) else type(value))
-        return record(self.steps, getattr, _Module(self, owner), name)
+        if name not in vars(holder):
+            declared = inspect.getattr_static(type(holder), name, None)
+            if isinstance(declared, FunctionType) and not owner:
+                self.guard(owner, _lacks_own, name)
+                return MethodType(self.rebound(declared), _Module(self, ()))
+            computed = (
+                value is Untraceable and type(holder).__getattr__ is not nn.Module.__getattr__
+            )
+            if computed or inspect.isdatadescriptor(declared):
+                raise Untraceable(f"it reads {name}, which is computed")
+            if hasattr(declared, "__get__"):
+                return record(self.steps, getattr, _Module(self, owner), name)
+        if not (value is Untraceable or is_constant(value) or _is_function(value)):
+            self.guard(path, _is_instance, torch.Tensor if torch.is_tensor(value) else type(value))
+            return record(self.steps, getattr, _Module(self, owner), name)
+        if name != "training" and self.may_have_changed(owner):
+            raise Untraceable(f"it reads {name} after a call that may have set it")
+        self.guard(path, _is_equal, value)
+        if value is Untraceable:
+            raise AttributeError(name)
+        return value if is_constant(value) else StandIn(self.steps, value)
+
+    def may_have_changed(self, owner: Path) -> bool:
+        """Guards run first. A call may set the module's own attributes, and a hook anyone's."""
+        used = [
+            each.path
+            for step in self.steps
+            for each in step.operands()
+            if isinstance(each, Attribute) and (each.path or step.function is not getattr)
+        ]
+        modules = (inner for path in used for inner in look_up(self.module, path).modules())
+        hooked = any(each._forward_hooks or each._forward_pre_hooks for each in modules)
+        return hooked or any(owner[: len(path)] == path for path in used)
 
 
 def _is_function(value: object) -> bool:
@@ -144,7 +171,8 @@ def _is_function(value: object) -> bool:
 
 def _ends_in_batch_norm(module: Any) -> bool:
     kind = ORIGINALS.get(type(module), type(module))
-    if kind.forward is not nn.Sequential.forward or kind.__call__ is not nn.Module.__call__:
+    forward = inspect.getattr_static(kind, "forward")
+    if forward is not nn.Sequential.forward or kind.__call__ is not nn.Module.__call__:
         return False
     return any(isinstance(last, _BatchNorm) or _ends_in_batch_norm(last) for last in [*module][-1:])
 

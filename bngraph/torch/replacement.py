@@ -59,10 +59,7 @@ def swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Mo
     """Everywhere that a module appears, except inside its own replacement."""
     for parent in [*model.modules(), *replacements.values()]:
         for name, child in parent._modules.items():
-            if (
-                child is not None
-                and child in replacements
-                and parent not in replacements[child].modules()
-            ):
-                parent._modules[name] = replacements[child]
+            new = None if child is None else replacements.get(child)
+            if new is not None and parent not in new.modules():
+                parent._modules[name] = new
     return replacements.get(model, model)

@@ -45,7 +45,6 @@ class RuleModule(nn.Module):
         inputs = signature.inputs
         self._name, self._names = rule.name, (*inputs, *floats)
         self._arguments = tuple(n for n, each in inputs.items() if each.role in ("data", "mask"))
-        self._returns_tuple = tuple(mode.trace.returns_tuple for mode in self._modes)
         for name in self._names:
             if name not in self._arguments and hasattr(self, name):
                 raise OptionError(
@@ -81,10 +80,10 @@ class RuleModule(nn.Module):
         if isinstance(given.get(self._names[0]), Proxy):
             return leaf_call(self, *(given[name] for name in self._arguments))
         arguments = [given[n] if n in given else getattr(self, n) for n in self._names]
-        group = group_to_sync(self.process_group) if self._synchronized else None
-        position = 1 if self.training else 0
-        outputs = run(self._modes[position], arguments, (), group)
-        return tuple(outputs) if self._returns_tuple[position] else outputs[0]
+        mode = self._modes[1 if self.training else 0]
+        group = group_to_sync(self.process_group) if mode.needs_other_ranks else None
+        outputs = run(mode, arguments, (), group)
+        return tuple(outputs) if mode.trace.returns_tuple else outputs[0]
 
     def extra_repr(self) -> str:
         mode = self._modes[self.training]

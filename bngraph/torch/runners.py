@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bngraph.backends.execution import Runner, prepare
-from bngraph.backends.libraries.pytorch import torch_cuda_library
+from bngraph.backends.libraries.pytorch import TorchCudaLibrary
 from bngraph.schedule.arrays import Call, Form, Storage
 from bngraph.torch.evaluation import Space, Tape, widest_dtype
 
@@ -99,8 +99,19 @@ class OperationsRunner:
         return target
 
 
+class _Allocator(TorchCudaLibrary):
+    """Lets `torch.OutOfMemoryError` through, which training loops catch to shrink their batch."""
+
+    def empty(self, form: Form) -> Tensor:
+        shape, strides, dtype = form
+        return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=self._device)
+
+    def address(self, array: Tensor) -> int:
+        return array.data_ptr()
+
+
 def _kernel_runner(call: Call, device: torch.device) -> Runner:
-    return prepare(call, torch_cuda_library(device.index))
+    return prepare(call, _Allocator(device.index))
 
 
 # The device types that have kernels. AMD's GPUs call themselves "cuda" too.

@@ -8,6 +8,7 @@ from torch import Tensor
 import bngraph as bg
 from bngraph import rules
 from bngraph.rules._pieces import PER_CHANNEL, blend, moments, standardize
+from bngraph.torch.dispatch import exporting
 from bngraph.torch.modes import mode_of
 from bngraph.torch.prepared import PLAIN_TENSORS
 
@@ -74,7 +75,7 @@ def ordinary(input: Tensor, others: Sequence[Tensor | None], any_floats: bool = 
             mixed = tensor.dtype is torch.float32 and dtype in _HALVES
             if not (mixed or (any_floats and tensor.dtype in _FLOATS)):
                 return False
-    return dtype in _FLOATS and not (torch.compiler.is_exporting() or torch._C._is_tracing())
+    return dtype in _FLOATS and not exporting()
 
 
 def ordinary_batch_norm(

@@ -22,7 +22,7 @@ class Converted(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced: Any = super().__reduce_ex__(protocol)
-        if "_blended" not in vars(type(self)):
+        if "_blended" not in vars(type(self)) or type(self).__reduce__ is not object.__reduce__:
             return reduced
         # A blend has no name to be imported by.
         return _blank, type(self).__bases__, *reduced[2:]

@@ -3,6 +3,7 @@
 import copy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +12,13 @@ from torch import nn
 from torch.testing import assert_close
 
 import bngraph.torch as bt
-from bngraph.torch import collectives, layers
+from bngraph.torch import collectives, layers, runners
+from tests.device import mock_cuda
 from tests.torch_layers import models
 from tests.torch_layers.comparing import assert_same_steps, pair, rand, step
+from tests.torch_layers.emulated import forget_prepared_calls
+
+CARD = torch.device("cuda", 0)
 
 
 def test_a_warm_call_plans_nothing(any_device):
@@ -47,6 +52,35 @@ def test_half_data_with_float32_parameters(any_device):
     found, wanted = step(ours, x), step(stock, x.float())
     assert (found["y"].dtype, found["y"].stride()) == (x.dtype, x.stride())
     assert_close(found, wanted, check_dtype=False, rtol=0.02, atol=0.03)
+
+
+@pytest.fixture
+def mock_card(monkeypatch):
+    """The real CUDA path, from CuPy down to a mock driver whose memory CPU tensors can use."""
+    pytest.importorskip("cupy")
+    on_card = runners.KERNEL_RUNNERS["cuda"]
+    monkeypatch.setitem(runners.KERNEL_RUNNERS, "cpu", lambda call, _: on_card(call, CARD))
+    forget_prepared_calls()
+    yield from mock_cuda.install(monkeypatch)
+    forget_prepared_calls()
+
+
+def test_launches_go_to_the_callers_stream(mock_card, monkeypatch):
+    library = mock_cuda.torch_library(mock_card, monkeypatch)
+    stock, ours = pair(nn.BatchNorm1d(4), dtype=torch.float32)
+    for tensor in ours.state_dict(keep_vars=True).values():
+        if tensor.is_floating_point():
+            tensor.data = library.from_numpy(tensor.detach().numpy())
+    x, dy = (library.from_numpy(torch.randn(5, 4).numpy()).detach().requires_grad_() for _ in "ab")
+    with mock_card.on_stream(7):
+        found = torch.autograd.grad(ours(x), (x, ours.weight), dy)
+    assert_close(found, torch.autograd.grad(stock(x), (x, stock.weight), dy))
+    assert mock_card.launches == [7, 7]
+
+    monkeypatch.setattr(torch, "empty_strided", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        ours(x)
+    assert_close(ours.state_dict(), stock.state_dict())
 
 
 def test_several_threads(device):

@@ -1,5 +1,6 @@
 import copy
 import inspect
+import pickle
 import random
 
 import pytest
@@ -162,6 +163,58 @@ def test_an_untraceable_forward_is_converted_without_fusion_and_says_so(forward)
     assert type(ours) is type(stock)
     assert type(ours.bn) is bt.BatchNorm2d
     assert_same_steps(stock, ours, rand(3, 4, 2, 5))
+
+
+class Remembering(nn.Module):
+    last = 1.0
+
+    def forward(self, x):
+        self.last = x.mean().item()
+        return x
+
+
+def reads_what_a_child_set(self, x):
+    return F.relu(self.bn(self.conv(x))) * self.conv.last
+
+
+def reads_what_a_hook_set(self, x):
+    return F.relu(self.bn(self.conv(x))) * self.gain
+
+
+@pytest.mark.parametrize("forward", [reads_what_a_child_set, reads_what_a_hook_set])
+def test_an_attribute_that_changes_during_the_forward(forward):
+    def build():
+        model = model_with(forward).double()
+        model.conv = Remembering()
+        if forward is reads_what_a_hook_set:
+            model.conv.register_forward_hook(lambda child, *_: setattr(model, "gain", child.last))
+        return model
+
+    with pytest.warns(bt.ConversionWarning, match="after a call that may have set it"):
+        ours = bt.convert(build(), fuse=True)
+    x = rand(3, 4, 2, 5)
+    assert_close(ours(x), build()(x))
+
+
+def test_tracing_runs_no_parametrization():
+    model = model_with(lambda self, x: F.relu(self.bn(F.conv2d(x, self.conv.weight))))
+    nn.utils.parametrizations.spectral_norm(model.conv)
+    model.conv.parametrizations.weight[0]._u.normal_()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.warns(bt.ConversionWarning, match="weight, which is computed"):
+        bt.convert(model, fuse=True)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_and_fx_parts():
+    traced = torch.fx.symbolic_trace(models.TorchvisionBlock())
+    scripted = torch.jit.script(nn.Tanh())
+    stock, ours = pair(nn.Sequential(scripted, traced, nn.BatchNorm2d(4), nn.ReLU()), fuse=True)
+    x = rand(3, 4, 2, 5)
+    assert_same_steps(stock, ours, x)
+    assert relus_left(ours, x) == 0
+    assert_close(pickle.loads(pickle.dumps(ours[1]))(x), copy.deepcopy(ours[1])(x))
 
 
 def test_side_effects_happen_on_each_call_and_not_while_tracing():

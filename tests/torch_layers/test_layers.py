@@ -2,6 +2,7 @@ import copy
 import inspect
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -26,6 +27,7 @@ LAYERS = [
     ("LayerNorm", (5,), {"bias": False}, (5,)),
     ("LayerNorm", ((4, 5),), EPS, (2, 3, 4, 5)),
     ("LayerNorm", ((4, 5),), {"elementwise_affine": False}, (3, 4, 5)),
+    ("LayerNorm", (np.int64(5),), {"eps": np.float64(0.3)}, (3, 5)),
     ("RMSNorm", (5,), {}, (2, 4, 5)),
     ("RMSNorm", ((4, 5),), {"elementwise_affine": False, **EPS}, (2, 4, 5)),
     ("GroupNorm", (2, 6), EPS, (3, 6, 4, 5)),
