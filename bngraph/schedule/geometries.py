@@ -149,7 +149,7 @@ def _ragged(space: _Space, reduced: Sequence[Dim]) -> Iterator[Geometry]:
 
 
 def _interleaved(space: _Space, reduced: Sequence[Dim]) -> Iterator[Geometry]:
-    """Joins rows until they make whole vectors. They are cut from the dims just outside the cells."""
+    """Joins rows, from the dims just outside the cells, until they make whole vectors."""
     after = max(map(space.dims.index, reduced), default=len(space.dims)) + 1
     inner = space.dims[after:]
     before = max((space.dims.index(dim) for dim in space.kept if dim not in inner), default=-1)

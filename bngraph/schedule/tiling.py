@@ -18,6 +18,8 @@ _LONGEST_WALK = 2048
 _MOST_BLOCKS = 1 << 20
 # No tiling with fewer has been timed, and latency is hard to hide with them.
 _FEWEST_THREADS_PER_SM = 480
+# Threads that read neighbouring vectors. On an H200, two took nearly twice as long as eight.
+_FEWEST_SIDE_BY_SIDE = 4
 
 
 class SharedLayout(NamedTuple):
@@ -131,7 +133,10 @@ def _block_shapes(geometry: Geometry, threads: int) -> Iterator[BlockShape]:
 def tilings(geometry: Geometry, demands: Demands, device: Device) -> Iterator[Tiling]:
     """Every tiling worth comparing. There are none if a small reduction outgrows a block."""
     sizes = [threads for threads in (512, 256, 128) if threads <= demands.most_threads]
-    for shape in dict.fromkeys(s for threads in sizes for s in _block_shapes(geometry, threads)):
+    shapes = dict.fromkeys(s for threads in sizes for s in _block_shapes(geometry, threads))
+    side_by_side = {shape: shape.slots if geometry.columns else shape.rows for shape in shapes}
+    fewest = min(max(side_by_side.values(), default=0), _FEWEST_SIDE_BY_SIDE)
+    for shape in (shape for shape in shapes if side_by_side[shape] >= fewest):
         layout = shared_layout(shape, geometry, demands)
         most = blocks_per_sm(shape.threads, layout.parked, demands, device)
         for per_sm in dict.fromkeys((most, most * 3 // 4, most // 2)):
@@ -178,6 +183,11 @@ def _divisions(
             yield Tiling(shape, slabs, 1, alone, alone, blocks, False, layout, shared, buffers)
         return
     fewest = max(-(-alone // _LONGEST_WALK), 1)
+    if not geometry.columns and shape.slab_cells >= 2 * geometry.nested:
+        # Blocks need not share these cells: a slab of half as many would do as well.
+        if fewest == 1:
+            yield tiling(1, barrier=False)
+        return
     filling = max(resident // slabs, fewest)
     for parts in dict.fromkeys((fewest, filling, max(2 * resident // slabs, fewest))):
         yield tiling(parts, barrier=False)

@@ -119,9 +119,10 @@ class Arguments:
             length = self._constant("bn::u64", "run_length", _words([ragged.run.length]))
             vectors = self._constant("bn::u64", "run_vectors", _words([ragged.vectors]))
             words = _words(divisor_words(ragged.vectors, self.index_bits))
+            by_run = self._constant("bn::Divisor", "by_run", words)
             body = [
                 "const Index number = at.walked / VECTOR;",
-                f"const Index runs = {self._constant('bn::Divisor', 'by_run', words)}.into(number);",
+                f"const Index runs = {by_run}.into(number);",
                 f"const Place run = {{at.fixed, runs, 0, Offset({length})}};",
                 f"const Offset start = {self.offsets(ragged.lead)}(run);",
                 f"return run.vector(number - runs * Index({vectors}), start);",
