@@ -27,6 +27,8 @@ CONTENDERS: dict[str, Callable[[nn.Module], Any]] = {
 _DTYPES = ("float32", "float16", "bfloat16")
 # The batch, the image's side and the steps in one timed round.
 _ON_CARD, _ON_CPU = (128, 224, 10), (4, 64, 1)
+# Each figure of a row, with its heading and its unit. Only a card replays a step from a graph.
+_COLUMNS = {"step_ms": ("wall ms", 1), "graph_ms": ("graph ms", 1), "peak_bytes": ("peak MB", 1e6)}
 _WARM_UP_STEPS, _ROUNDS = 3, 3
 _TINY_SHAPE, _TINY_CALLS, _TINY_TURNS = (2, 8, 4, 4), 50, 5
 
@@ -55,7 +57,8 @@ class _Trainer:
         self.labels = torch.randint(CLASSES, (work.batch,), device=device)
 
     def step(self, _: int = 0) -> None:
-        with torch.autocast(self.images.device.type, self.dtype, self.dtype is not torch.float32):
+        mixed = self.dtype is not torch.float32
+        with torch.autocast(self.images.device.type, self.dtype, mixed, cache_enabled=False):
             loss = nn.functional.cross_entropy(self.model(self.images), self.labels)
         loss.backward()  # type: ignore[no-untyped-call]
         self.optimizer.step()
@@ -77,15 +80,18 @@ class _Trainer:
 
 
 def _row(work: _Workload, contender: str, clock: Clock) -> dict[str, Any]:
-    row: dict[str, Any] = {"name": contender, "step_ms": None, "peak_bytes": None, "note": ""}
+    row: dict[str, Any] = {"name": contender, **dict.fromkeys(_COLUMNS), "note": ""}
     gc.collect()
     clock.release_memory()
     try:
-        trainer = _Trainer(work, contender, clock.device)
-        for _ in range(_WARM_UP_STEPS):
-            trainer.step()
-        row["step_ms"] = clock.wall_microseconds(trainer.step, work.steps) / 1e3
-        row["peak_bytes"] = trainer.peak_bytes()
+        with clock.session():
+            trainer = _Trainer(work, contender, clock.device)
+            for _ in range(_WARM_UP_STEPS):
+                trainer.step()
+            row["step_ms"] = clock.wall_microseconds(trainer.step, work.steps) / 1e3
+            row["peak_bytes"] = trainer.peak_bytes()
+            if replayed := clock.device_microseconds(trainer.step, 1):
+                row["graph_ms"] = replayed / 1e3
     except (RuntimeError, ValueError) as error:
         # No memory, or no compiler: the other contenders are still worth having.
         row["note"] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
@@ -153,15 +159,17 @@ def measure_model(
 
 def render_model(record: dict[str, Any]) -> str:
     order = "NHWC" if record["channels_last"] else "NCHW"
+    shown = {key: each for key, each in _COLUMNS.items() if any(row[key] for row in record["rows"])}
     lines = [
         f"One training step of {record['model']} on {record['device']}: {record['batch']} images "
         f"of {record['side']} x {record['side']}, {record['dtype']}, {order}",
         "",
-        f"{'':18}{'wall ms':>10}{'peak MB':>10}",
+        " " * 18 + "".join(f"{heading:>10}" for heading, _ in shown.values()),
     ]
     for row in record["rows"]:
-        figures = row["note"] or f"{row['step_ms']:10.1f}{row['peak_bytes'] / 1e6:10.0f}"
-        lines.append(f"{row['name']:18}{figures}")
+        cells = (f"{row[key] / unit:.1f}" if row[key] else "-" for key, (_, unit) in shown.items())
+        figures = "".join(f"{cell:>10}" for cell in cells)
+        lines.append(f"{row['name']:18}{figures}  {row['note']}".rstrip())
     overhead = record["overhead"]
     lines += [
         "",

@@ -77,6 +77,8 @@ def fuse(module: nn.Module) -> None:
     """Fuses what the module's own forward calls, or raises `Untraceable` and changes nothing."""
     if "forward" in vars(module):
         raise Untraceable("the instance has a forward of its own")
+    if type(module).__new__ is not object.__new__:
+        raise Untraceable("it makes its own class, as a torch.fx.GraphModule does")
     if found := _fused_forwards(module):
         if not isinstance(module, Fused):
             set_class(module, blend(Fused, class_of(module)))

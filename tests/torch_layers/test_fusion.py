@@ -210,10 +210,11 @@ def test_tracing_runs_no_parametrization():
 def test_scripted_and_fx_parts():
     traced = torch.fx.symbolic_trace(models.TorchvisionBlock())
     scripted = torch.jit.script(nn.Tanh())
-    stock, ours = pair(nn.Sequential(scripted, traced, nn.BatchNorm2d(4), nn.ReLU()), fuse=True)
+    with pytest.warns(bt.ConversionWarning, match="GraphModule"):
+        stock, ours = pair(nn.Sequential(scripted, traced, nn.BatchNorm2d(4), nn.ReLU()), fuse=True)
     x = rand(3, 4, 2, 5)
     assert_same_steps(stock, ours, x)
-    assert relus_left(ours, x) == 0
+    assert relus_left(ours, x) == 2
     assert_close(pickle.loads(pickle.dumps(ours[1]))(x), copy.deepcopy(ours[1])(x))
 
 
