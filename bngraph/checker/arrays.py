@@ -17,6 +17,10 @@ from bngraph.graph.evaluation import Array
 
 Strides = Literal["dense", "transposed", "channels last", "sliced", "stride 0"]
 _JUNK = 7.0
+_TORCH_WORDS = {
+    "torch", "save_for_backward", "saved_tensors", "numel", "unsqueeze", "permute", "contiguous",
+    "is_contiguous", "stride", "clone", "detach", "view_as", "expand_as", "type_as",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -96,12 +100,14 @@ def likely_libraries(functions: Iterable[Any], device: str) -> list[str]:
 def _libraries_named(function: Any) -> Iterator[str]:
     plain = _unwrapped(function)
     scope, used = getattr(plain, "__globals__", {}), names_used(function)
+    helpers = [scope[name] for name in used if inspect.isfunction(scope.get(name))]
+    used += [name for helper in helpers for name in names_used(helper)]
     hints = " ".join(map(str, getattr(plain, "__annotations__", {}).values()))
-    if "Tensor" in hints or {"torch", "save_for_backward", "saved_tensors"} & set(used):
+    if "Tensor" in hints or not _TORCH_WORDS.isdisjoint(used):
         yield "torch"
     for value in [*(scope.get(name) for name in used), *scope.values()]:
-        home = value.__name__ if isinstance(value, ModuleType) else type(value).__module__
-        yield home.partition(".")[0]
+        home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+        yield str(home).partition(".")[0]
 
 
 def _unwrapped(function: Any) -> Any:

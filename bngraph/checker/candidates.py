@@ -8,7 +8,7 @@ import numpy as np
 
 from bngraph.checker import names
 from bngraph.checker.arrays import Storage, rounded, to_library, to_numpy
-from bngraph.checker.axes import Dim, Dims, Sizes, Value, from_dims, shape_of, to_dims
+from bngraph.checker.axes import Dim, Dims, Sizes, Value, from_dims, shape_of, split_axes, to_dims
 from bngraph.checker.calling import ResultError, guarded
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Sample
@@ -73,6 +73,10 @@ class Formula:
 
     def trace(self, hints: Sizes, pinned: Sizes) -> Traced:
         return Traced(self.gradients, Session(hints, pinned, ()))
+
+
+def _without(dims: Dims, absent: Mapping[str, Dim]) -> Dims:
+    return tuple(tuple(axis for axis in dim if axis not in absent) for dim in dims)
 
 
 def _values(takes: Mapping[str, Value], sample: Sample) -> dict[str, Any]:
@@ -144,26 +148,34 @@ class Function:
         }
         return Run(plain, gradients, changed, [name for name in results if results[name] is None])
 
-    def symbolic_arguments(self) -> dict[str, Any]:
-        given = {
-            name: symbolic_argument(name, value, self.library)
-            if self._is_array(value)
-            else NumpyArray.holding(value.node, ())
-            for name, value in self.takes.items()
-        }
+    def symbolic_arguments(self, absent: Mapping[str, Dim]) -> dict[str, Any]:
+        """`absent` axes have length one, and so broadcast against any other."""
+        image = split_axes([value.node for value in self.takes.values()], absent) if absent else {}
+        given: dict[str, Any] = {}
+        for name, (node, dims) in self.takes.items():
+            value = Value(image.get(node, node), _without(dims, absent))
+            is_float = not self._is_array(value)
+            given[name] = (
+                NumpyArray.holding(*value)
+                if is_float
+                else symbolic_argument(name, value, self.library)
+            )
         return given | self._lengths(symbolic_shape) | dict(self.constants)
 
     def trace(self, hints: Sizes, pinned: Sizes) -> Traced:
         if self.reference.untraced:
             raise Untraceable(self.reference.untraced)
         session, subject = Session(hints, pinned, self.reference.positive), self.subject
+        absent = {axis: () for axis, length in pinned.items() if length == 1}
         with tracing(session, subject.functions):
-            given = self.symbolic_arguments()
+            given = self.symbolic_arguments(absent)
             _, saved = subject.forward(given, len(self._cotangents))
             session.overwrites.clear()
             returned = subject.backward(given, saved, [given[name] for name in self._cotangents])
             gradients = {
-                name: ZERO if result is None else traced_node(result, self.returns[name])
+                name: ZERO
+                if result is None
+                else traced_node(result, _without(self.returns[name], absent))
                 for name, result in self._by_input(returned).items()
             }
         return Traced(gradients, session)

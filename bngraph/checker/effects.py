@@ -2,14 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from bngraph.checker.report import Counterexample
+from bngraph.checker.samples import Recipe
+from bngraph.checker.shrinking import tiny
 from bngraph.checker.trials import Tester, Trial
+
+
+def _writes(name: str, trial: Trial | None) -> bool:
+    return trial is not None and name in trial.run.overwritten
 
 
 @dataclass
 class Effects:
-    """Each argument that was written, with the smallest trial that shows it."""
+    """Each argument that was written, with a trial that shows it."""
 
     state: dict[str, tuple[Tester, Trial]] = field(default_factory=dict)
     inputs: dict[str, None] = field(default_factory=dict)
@@ -20,8 +27,8 @@ class Effects:
         for name in trial.run.overwritten:
             if candidate.takes[name].node not in state:
                 self.inputs[name] = None
-            elif name not in self.state or trial.sample.shape < self.state[name][1].sample.shape:
-                self.state[name] = tester, trial
+            else:
+                self.state.setdefault(name, (tester, trial))
 
     def faults(self) -> tuple[list[str], Counterexample | None]:
         sentences = [
@@ -29,11 +36,11 @@ class Effects:
             "it meanwhile races with this write, and a second backward updates it twice"
             for name in self.state
         ]
-        examples = (
-            tester.example(trial, name, trial.run.arguments[name], trial.run.overwritten[name])
-            for name, (tester, trial) in self.state.items()
-        )
-        return sentences, next(examples, None)
+        for name, (tester, trial) in self.state.items():
+            small = tiny(tester, Recipe(), partial(_writes, name)) or trial
+            before, after = small.run.arguments[name], small.run.overwritten[name]
+            return sentences, tester.example(small, name, before, after)
+        return [], None
 
     def warnings(self) -> Iterator[str]:
         for name in self.inputs:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bngraph.checker.axes import Sizes, exact
+from bngraph.checker.branches import first_trace, prove
 from bngraph.checker.candidates import Candidate, Traced
 from bngraph.checker.diagnosis.explanation import Explanation
 from bngraph.checker.effects import Effects
-from bngraph.checker.proof import OPEN, Proof, first_trace, prove
+from bngraph.checker.proof import OPEN, Proof
 from bngraph.checker.reference import Reference
 from bngraph.checker.report import OutputReport, Report, Verdict
 from bngraph.checker.samples import TINY, Recipe, is_eps_like, usual_sizes
@@ -69,7 +70,7 @@ class Examination:
             conditions, identities = self.proof.conditions[name], explanation.identities(name)
             return OutputReport(Verdict.PROVED, "", conditions, identities)
         obstacle = self.proof.obstacles[name]
-        if obstacle == OPEN and (difference := explanation.term_by_term(name)):
+        if obstacle == OPEN and (difference := explanation.term_by_term(name, self.proof.traced)):
             obstacle = f"it differs from the rule, though by no more than rounding:\n{difference}"
         agreement = f"it agrees with float64 on {self.samples} samples"
         return OutputReport(Verdict.TESTED, f"{agreement}, but is not proved: {obstacle}")
@@ -106,7 +107,7 @@ def examine(start: Start, given_options: Collection[str]) -> Examination:
         traced = first_trace(candidate)
     except Untraceable as stop:
         candidate, proof.stop = holding_floats(candidate, None, given_options), stop
-        proof.give_up(candidate.returns, f"tracing stopped at {stop}")
+        proof.give_up(candidate.returns, f"tracing stopped: {stop}")
     else:
         candidate = holding_floats(candidate, traced, given_options)
         proof = prove(candidate, traced)
@@ -170,7 +171,9 @@ def _cases(tester: Tester, proof: Proof) -> Iterator[tuple[Sizes, Recipe, bool]]
     yield usual, Recipe(seed=1, vary_floats=True), True
     yield usual, Recipe(), True
     yield usual_sizes(reference, 1), Recipe(seed=2, vary_floats=True), True
-    yield from ((sizes, Recipe(seed=2, vary_floats=True), False) for sizes in proof.other_sizes)
+    for condition, sizes, _ in proof.branches:
+        if sizes:
+            yield sizes, Recipe(condition, seed=2, vary_floats=True), False
     free = [axis for axis in usual if axis not in reference.fixed_sizes]
     yield from (({**usual, a: 1}, Recipe(seed=4, vary_floats=True), False) for a in free)
     if not proof.obstacles:

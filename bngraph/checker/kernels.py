@@ -11,7 +11,7 @@ from bngraph.checker.axes import Sizes
 from bngraph.checker.diagnosis.explanation import Explanation, symptom
 from bngraph.checker.examination import Examination, holding_floats, zero_recipes
 from bngraph.checker.proof import Proof
-from bngraph.checker.report import OutputReport, Report, Verdict
+from bngraph.checker.report import OutputReport, Verdict
 from bngraph.checker.samples import Recipe
 from bngraph.checker.selection import Start
 from bngraph.checker.shrinking import shortest, shrink

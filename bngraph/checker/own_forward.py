@@ -12,10 +12,10 @@ import numpy as np
 from bngraph.checker import names
 from bngraph.checker.arrays import Storage, to_numpy
 from bngraph.checker.axes import Dim, Dims, Sizes, Value, flat, from_dims, shape_of
+from bngraph.checker.branches import guard_holds, guard_text
 from bngraph.checker.calling import CallError, guarded
 from bngraph.checker.candidates import Function
 from bngraph.checker.matching import Wiring, match_function, natural_dims
-from bngraph.checker.proof import guard_holds, guard_text
 from bngraph.checker.reference import Reference, Role, Source, spelled_dims, spelled_sizes
 from bngraph.checker.samples import Recipe, Sample, draw, usual_sizes
 from bngraph.checker.subjects import Backward, is_array
@@ -186,7 +186,7 @@ def _completed(forward: Function, storage: Storage) -> Reference:
         shapes = [_dims_of(output.shape, sample) for output in outputs]
         return replace(
             _with_cotangents(sample.reference, shapes),
-            untraced=f"the forward, {stop}",
+            untraced=f"in the forward, {stop}",
             measure=partial(_differences, forward, storage),
         )
 
@@ -245,7 +245,9 @@ def _traced(forward: Function, hints: Sizes) -> Reference:
 
 def _traced_outputs(forward: Function, session: Session) -> list[Value]:
     with tracing(session, forward.subject.functions):
-        return list(map(traced_value, forward.subject.forward(forward.symbolic_arguments(), 0)[0]))
+        return list(
+            map(traced_value, forward.subject.forward(forward.symbolic_arguments({}), 0)[0])
+        )
 
 
 def _dims_of(shape: tuple[int, ...], sample: Sample) -> Dims:

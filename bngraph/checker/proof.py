@@ -1,28 +1,28 @@
-"""Proves a traced function equal to the reference on each of its paths, and finds its conditions."""
+"""Proves one trace of a function equal to the reference, and finds the conditions of that."""
 
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-import sympy
-
-from bngraph.checker.arrays import Storage
-from bngraph.checker.axes import Sizes, exact
-from bngraph.checker.calling import CallError
-from bngraph.checker.candidates import Candidate, Traced
+from bngraph.checker.axes import Sizes, exact, split_axes
+from bngraph.checker.candidates import Traced
 from bngraph.checker.reference import Reference
-from bngraph.checker.samples import Recipe, draw, usual_sizes
 from bngraph.checker.tracing.session import Session, Untraceable
 from bngraph.graph.node import Node, const, size, substitute, walk
 from bngraph.prover import DEFAULT_BUDGET, Outcome, Prover
 from bngraph.prover.domain import ROOTS, Sign, divisor_of, signs, vanishing_factors
 
-_MOST_PATHS = 12
-_MOST_ELEMENTS = 2_000_000
 _SIDE_BUDGET = 5_000
 OPEN = "the function was traced, but its formula does not reduce to the rule's"
+_OVER_BUDGET = f"the proof needs more than its budget of {DEFAULT_BUDGET} terms"
+
+
+class Branch(NamedTuple):
+    """Another way through the function, with sizes that take it if they are small enough to run."""
+
+    condition: str
+    sizes: Sizes | None
+    traced: Traced | None
 
 
 @dataclass
@@ -33,8 +33,7 @@ class Proof:
     stop: Untraceable | None = None
     conditions: dict[str, list[str]] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
-    # Sizes at which the function takes another branch.
-    other_sizes: list[Sizes] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
 
     def give_up(self, names: Iterable[str], reason: str) -> None:
         for name in list(names):
@@ -47,123 +46,35 @@ class Proof:
             known += [each for each in dict.fromkeys(conditions) if each not in known]
 
 
-def first_trace(candidate: Candidate) -> Traced:
-    """For all sizes if that can be done, or else at those that options fix."""
-    reference = candidate.reference
-    try:
-        return candidate.trace(usual_sizes(reference), {})
-    except Untraceable:
-        if not reference.fixed_sizes or reference.untraced:
-            raise
-    return candidate.trace(usual_sizes(reference), reference.fixed_sizes)
+class _Assumptions(NamedTuple):
+    replacements: Mapping[Node, Node]
+    conditions: list[str]
+    ties: bool = True
 
 
-def prove(candidate: Candidate, traced: Traced) -> Proof:
-    proof = Proof(traced)
-    _prove_path(candidate.reference, traced, proof)
-    pending, explored = [traced.session.guards], set()
-    while pending:
-        guards = pending.pop()
-        for position, guard in enumerate(guards):
-            path = (*guards[:position], ~guard)
-            explored.add((*guards[:position], guard))
-            if path not in explored:
-                explored.add(path)
-                pending += _explore(candidate, path, proof)
+def prove_path(reference: Reference, traced: Traced) -> Proof:
+    """At the sizes that the trace pinned, and for all values of the others."""
+    proof, pinned = Proof(traced), traced.session.pinned
+    provers = {ties: Prover(positive=reference.positive, ties=ties) for ties in (True, False)}
+    absent = {axis: () for axis, length in pinned.items() if length == 1}
+    for name, got in traced.gradients.items():
+        want, obstacle = reference.gradients[name], OPEN
+        want = split_axes([want], absent)[want] if absent else want
+        for assumed in _assumptions(reference, walk([got, want]), pinned):
+            outcome = provers[assumed.ties].decide(*_replaced([got, want], assumed.replacements))
+            if outcome is Outcome.PROVED:
+                domain = _domain(got, [want, *reference.forward], assumed.replacements, reference)
+                proof.require(name, [*reference.conditions, *assumed.conditions, *domain])
+                break
+            obstacle = _OVER_BUDGET if outcome is Outcome.OVER_BUDGET else OPEN
+        else:
+            proof.give_up([name], obstacle)
     return proof
 
 
 def conditions_of(formula: Node, of: str, reference: Reference) -> list[str] | None:
     """Those under which `formula` is the gradient of `of`; `None` if that is not proved."""
-    proof = Proof()
-    _prove_path(reference, Traced({of: formula}, Session({}, {}, ())), proof)
-    return proof.conditions.get(of)
-
-
-def _explore(candidate: Candidate, path: Sequence[Any], proof: Proof) -> list[list[Any]]:
-    """Proves the branch that `path` leads to, and returns the guards met on the way."""
-    reference, names = candidate.reference, list(proof.conditions)
-    sizes, excluded = _sizes_for(path, reference), guard_text(~path[-1])
-    if len(proof.other_sizes) >= _MOST_PATHS:
-        proof.give_up(names, f"the function has more than {_MOST_PATHS} branches on sizes")
-        return []
-    if sizes is None or (reference.allows(sizes) and _refuses(candidate, sizes)):
-        for name in names:
-            proof.require(name, [excluded])
-        return []
-    if not reference.allows(sizes):
-        return []
-    other = Proof()
-    assert proof.traced is not None
-    try:
-        other.traced = candidate.trace(sizes, proof.traced.session.pinned)
-        _prove_path(reference, other.traced, other)
-    except Untraceable as stop:
-        other.give_up(names, str(stop))
-    small = math.prod(sizes.values()) <= _MOST_ELEMENTS
-    proof.other_sizes += [sizes] if small else []
-    for name in names:
-        if name in other.conditions:
-            proof.require(name, other.conditions[name])
-        elif isinstance(path[-1], sympy.Eq) and small:
-            proof.require(name, [excluded])
-        else:
-            proof.give_up([name], f"where {guard_text(path[-1])}: {other.obstacles[name]}")
-    return [other.traced.session.guards] if other.traced else []
-
-
-def _refuses(candidate: Candidate, sizes: Sizes) -> bool:
-    try:
-        if math.prod(sizes.values()) <= _MOST_ELEMENTS:
-            candidate.run(draw(candidate.reference, sizes, Recipe()), Storage())
-    except CallError:
-        return True
-    return False
-
-
-def guard_holds(guard: Any, sizes: Sizes) -> bool:
-    return bool(guard.xreplace({s: sympy.Integer(sizes[s.name]) for s in guard.free_symbols}))
-
-
-def guard_text(guard: Any) -> str:
-    return f"{guard.lhs} {guard.rel_op} {guard.rhs}"
-
-
-def _sizes_for(path: Sequence[Any], reference: Reference) -> Sizes | None:
-    """Sizes that take `path`, if possible such as the forward allows."""
-    usual = usual_sizes(reference)
-    numbers = {abs(int(n)) for guard in path for n in guard.atoms(sympy.Number)}
-    near = sorted({length for n in numbers for length in (n - 1, n, n + 1) if length > 0})
-    axes = sorted({s.name for guard in path for s in guard.free_symbols})
-    choices = [dict.fromkeys([usual[a], 2, 1, *near, *map(usual.__getitem__, axes)]) for a in axes]
-    tried = sorted(itertools.islice(itertools.product(*choices), 5000), key=_plainness)
-    candidates = ({**usual, **dict(zip(axes, lengths, strict=True))} for lengths in tried[:500])
-    fitting = (s for s in candidates if all(guard_holds(guard, s) for guard in reversed(path)))
-    found = list(itertools.islice(fitting, 8))
-    return next(filter(reference.allows, found), found[0] if found else None)
-
-
-def _plainness(lengths: tuple[int, ...]) -> tuple[int, int]:
-    return sum(length > 16 for length in lengths) // 2, math.prod(max(n, 3 // n) for n in lengths)
-
-
-def _prove_path(reference: Reference, traced: Traced, proof: Proof) -> None:
-    fixed = {size([axis]): const(length) for axis, length in traced.session.pinned.items()}
-    fixed |= {reference.sources[n].node: const(exact(v)) for n, v in reference.fixed_floats.items()}
-    provers = {ties: Prover(positive=reference.positive, ties=ties) for ties in (True, False)}
-    for name, got in traced.gradients.items():
-        want, outcome = reference.gradients[name], Outcome.OPEN
-        for replacements, ties, assumed in _attempts(reference, got, want, fixed, traced):
-            left, right = _replaced([got, want], replacements)
-            outcome = provers[ties].decide(left, right)
-            if outcome is Outcome.PROVED:
-                domain = _domain(got, [want, *reference.forward], replacements, reference)
-                proof.require(name, [*reference.conditions, *assumed, *domain])
-            if outcome is not Outcome.OPEN:
-                break
-        if outcome is not Outcome.PROVED:
-            over = f"the proof needs more than its budget of {DEFAULT_BUDGET} terms"
-            proof.give_up([name], over if outcome is Outcome.OVER_BUDGET else OPEN)
+    return prove_path(reference, Traced({of: formula}, Session({}, {}, ()))).conditions.get(of)
 
 
 def _replaced(roots: list[Node], replacements: Mapping[Node, Node]) -> list[Node]:
@@ -177,24 +88,37 @@ def _replaced(roots: list[Node], replacements: Mapping[Node, Node]) -> list[Node
     return substitute(roots, spread)
 
 
-def _attempts(
-    reference: Reference, got: Node, want: Node, fixed: dict[Node, Node], traced: Traced
-) -> Iterator[tuple[dict[Node, Node], bool, list[str]]]:
-    """Ever more assumptions: replacements, whether ties count, and the conditions that they are."""
-    assumed = [f"{axis} == {length}" for axis, length in traced.session.pinned.items()]
-    if not assumed:
-        yield {}, True, []
-    nodes = walk([got, want])
-    floats = reference.fixed_floats.items()
-    assumed += [f"{n} == {v:g}" for n, v in floats if reference.sources[n].node in nodes]
-    if assumed:
-        yield fixed, True, assumed
-    if clamps := count_clamps(nodes):
-        fixed = fixed | {clamp: clamp.args[0] for clamp in clamps}
-        assumed += [f"{reference.show(c.args[0])} >= {reference.show(c.args[1])}" for c in clamps]
-        yield fixed, True, assumed
+def _assumptions(reference: Reference, nodes: list[Node], pinned: Sizes) -> Iterator[_Assumptions]:
+    """None at first, and then ever more, so that a proof has few conditions."""
+    assumed = _Assumptions({size([axis]): const(length) for axis, length in pinned.items()}, [])
+    yield assumed
+    for more in (_fixed_floats, _full_counts, _nonzero_norms):
+        if found := list(more(reference, nodes)):
+            replacements = {**assumed.replacements, **{old: new for old, new, _ in found}}
+            assumed = _Assumptions(replacements, assumed.conditions + [text for *_, text in found])
+            yield assumed
     if not reference.judges_kinks and (apart := untied(nodes, reference)):
-        yield fixed, False, assumed + apart
+        yield _Assumptions(assumed.replacements, assumed.conditions + apart, ties=False)
+
+
+def _fixed_floats(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
+    for name, value in reference.fixed_floats.items():
+        if (node := reference.sources[name].node) in nodes:
+            yield node, const(exact(value)), f"{name} == {value:g}"
+
+
+def _full_counts(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
+    for clamp in count_clamps(nodes):
+        count, least = clamp.args
+        yield clamp, count, f"{reference.show(count)} >= {reference.show(least)}"
+
+
+def _nonzero_norms(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
+    """A norm's slope is 0 at 0 by convention, where most code divides by it."""
+    norms = {node.args[0]: node for node in reference.forward if node.op == "norm_root"}
+    for test in nodes:
+        if test.op in ("eq", "ne") and test.args[0] in norms and test.args[1].is_const(0):
+            yield test, const(test.op == "ne"), f"{reference.show(norms[test.args[0]])} != 0"
 
 
 def count_clamps(nodes: Iterable[Node]) -> list[Node]:

@@ -46,6 +46,7 @@ class Reference:
     named: Mapping[str, Value]
     # Each output with its cotangent.
     seeds: Sequence[tuple[Node, Node]]
+    updates: Mapping[str, Node] = field(default_factory=dict)
     # Switches and the like, which a function may take as they are.
     constants: Mapping[str, Any] = field(default_factory=dict)
     # The axes that each name of a size spans.
@@ -87,6 +88,16 @@ class Reference:
     @cached_property
     def forward(self) -> list[Node]:
         return walk(output for output, _ in self.seeds)
+
+    @cached_property
+    def statistics(self) -> list[Node]:
+        """The named sums and means that the forward takes."""
+        return [
+            node
+            for node in self.forward
+            if node in self.labels and node.axes < self.first.node.axes
+            if any(each.is_reduction for each in (node, *node.args))
+        ]
 
     @cached_property
     def positive(self) -> frozenset[Node]:
@@ -181,7 +192,8 @@ def _is_degenerate(trace: Trace, runs: Mapping[str, Dim]) -> bool:
 
 def _from_rule(rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Dim]) -> Reference:
     conditions = [requirement.condition for requirement in trace.requirements]
-    image = split_axes([*trace.named.values(), *trace.cotangents.values(), *conditions], runs)
+    roots = [*trace.named.values(), *trace.cotangents.values(), *trace.updates.values()]
+    image = split_axes([*roots, *conditions], runs)
 
     def dims(pattern: Pattern) -> Dims:
         return spelled_dims(options.layout.arrange(pattern), runs)
@@ -207,6 +219,7 @@ def _from_rule(rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Di
             if name not in trace.signature.size_keywords
         },
         seeds=[(image[node], image[trace.cotangents[y]]) for y, node in trace.outputs.items()],
+        updates={name: image[node] for name, node in trace.updates.items()},
         constants={**trace.switches, "layout": options.layout.name},
         lengths=lengths,
         requirements=[partial(_holds, image[condition]) for condition in conditions],

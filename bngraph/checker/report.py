@@ -21,7 +21,7 @@ class Verdict(StrEnum):
 _EXIT_CODES = {Verdict.PROVED: 0, Verdict.REFUTED: 1, Verdict.TESTED: 3}
 
 
-class _Record:
+class Record:
     """Fields can also be read by key, as in the JSON."""
 
     def __getitem__(self, key: str) -> Any:
@@ -33,7 +33,7 @@ class _Record:
 
 
 @dataclass(frozen=True)
-class Counterexample(_Record):
+class Counterexample(Record):
     """Arguments on which the real function gave `actual` for `output`. Arrays are NumPy's."""
 
     output: str
@@ -48,7 +48,7 @@ class Counterexample(_Record):
 
 
 @dataclass(frozen=True)
-class OutputReport(_Record):
+class OutputReport(Record):
     """`diagnosis` says what is wrong with a refuted output, or what stopped its proof."""
 
     verdict: Verdict
@@ -61,7 +61,7 @@ class OutputReport(_Record):
 
 
 @dataclass(frozen=True)
-class Report(_Record):
+class Report(Record):
     """`faults` refute the function whatever its outputs are, as a write to state does."""
 
     verdict: Verdict = field(init=False)
@@ -95,7 +95,7 @@ class Report(_Record):
 
 def _plain(value: Any) -> Any:
     """JSON has no NaN or infinity, so those become text."""
-    if isinstance(value, _Record) and is_dataclass(value):
+    if isinstance(value, Record) and is_dataclass(value):
         return value.to_json()
     if isinstance(value, np.ndarray | np.generic):
         return _plain(value.tolist())

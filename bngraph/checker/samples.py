@@ -11,7 +11,7 @@ from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import Node
 
 # Unequal, and such that products of a few rarely coincide.
-_LENGTHS = (3, 5, 4, 7, 2, 6)
+_LENGTHS = (3, 5, 4, 2, 7, 6)
 _LARGE_EPS = 0.3
 TINY = 1e-2
 

@@ -30,23 +30,25 @@ def shrink(failure: Failure, name: str) -> Trial:
             return False
         return trial.differs(name) and name not in trial.undefined if finite else trial.fails(name)
 
-    tiny = _tiny(failure, fails)
-    return _plainer(failure.tester, tiny, fails) if tiny else shortest(failure, fails)
+    return tiny(failure.tester, failure.recipe, fails) or shortest(failure, fails)
 
 
-def _tiny(failure: Failure, fails: Callable[[Trial | None], bool]) -> Trial | None:
-    tester = failure.tester
+def tiny(tester: Tester, like: Recipe, fails: Callable[[Trial | None], bool]) -> Trial | None:
     for sizes in itertools.islice(_tiny_sizes(tester), _TINY_SHAPES):
         for seed in range(_SEEDS):
-            recipe = replace(
-                failure.recipe, seed=seed, integers=True, vary_floats=True, marked=None
-            )
+            recipe = replace(like, seed=seed, integers=True, vary_floats=True, marked=None)
             trial = tester.attempt(sizes, recipe)
             if trial is None:
                 break
-            if fails(trial):
-                return trial
+            if fails(trial) and not _is_constant(trial):
+                return _plainer(tester, trial, fails)
     return None
+
+
+def _is_constant(trial: Trial) -> bool:
+    """A constant input has no spread, which would make a general fault look like an edge case."""
+    first = next(iter(trial.sample.values.values()))
+    return bool(first.size > 1 and first.min() == first.max())
 
 
 def _tiny_sizes(tester: Tester) -> Iterator[Sizes]:
@@ -78,7 +80,7 @@ def _plainer(tester: Tester, trial: Trial, fails: Callable[[Trial | None], bool]
             values.flat[position] = plain
             edited = replace(trial.sample, values={**trial.sample.values, name: values})
             simpler = tester.attempt_sample(edited, trial.condition)
-            trial = simpler if simpler and fails(simpler) else trial
+            trial = simpler if simpler and fails(simpler) and not _is_constant(simpler) else trial
     return trial
 
 

@@ -20,7 +20,7 @@ from bngraph.graph.node import Node, walk
 # A function that is given float64 may still compute in float32.
 UNITS = {"float64": 16 * FLOAT32, "float32": 16 * FLOAT32, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _JIGGLE = 0.01
-_MOST_DIFFERENCES = 3000
+_MOST_DIFFERENCES = 1000
 
 
 @dataclass(frozen=True)

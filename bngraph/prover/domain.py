@@ -30,6 +30,8 @@ def sign_of(node: Node, operands: list[Sign]) -> Sign:
         return max(operands[0], Sign.NONNEGATIVE)
     if op in ("sum", "max", "stop_gradient", "tanh", "erf", "mul", "minimum"):
         return min(operands)
+    if op in ("add", "sub") and _is_count_less_one(node):
+        return Sign.NONNEGATIVE
     if op == "add":
         return max(operands) if min(operands) else Sign.UNKNOWN
     if op == "div":
@@ -46,6 +48,13 @@ def sign_of(node: Node, operands: list[Sign]) -> Sign:
             return Sign.POSITIVE if exponent.attr < 0 else max(operands[0], Sign.NONNEGATIVE)
         return operands[0]
     return Sign.UNKNOWN
+
+
+def _is_count_less_one(node: Node) -> bool:
+    count, offset = (
+        node.args if node.op == "sub" else sorted(node.args, key=lambda a: a.op != "size")
+    )
+    return count.op == "size" and offset.is_const(1 if node.op == "sub" else -1)
 
 
 def signs(roots: Iterable[Node], positive: Container[Node] = ()) -> dict[Node, Sign]:

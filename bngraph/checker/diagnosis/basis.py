@@ -52,8 +52,8 @@ class Basis:
         self.sums: dict[Symbol, tuple[Polynomial, Axes]] = {}
         self.bases: dict[Symbol, Polynomial] = {}
         self.origins: dict[Symbol, Node] = {}
-        # The sums of forward values that turned out to be zero.
-        self.vanishing: list[Node] = []
+        # The sums of forward values that turned out to be 0 or 1.
+        self.identities: dict[Node, Node] = {}
         self._values, self._budget = probe.by_node, _BUDGET
         self._symbols: dict[object, Symbol] = {}
         self._expanded: dict[Node, Polynomial] = {}
@@ -80,7 +80,9 @@ class Basis:
         return not self._cotangents.isdisjoint(nodes)
 
     def is_count(self, symbol: Symbol) -> bool:
-        return all(node.op != "input" for node in walk([self.nodes[symbol]]))
+        """A size, or a number of elements of a mask."""
+        node = self.nodes[symbol]
+        return not node.axes and all(n.boolean for n in walk([node]) if n.op == "input")
 
     def _adopt_forward(self) -> None:
         reference = self.reference
@@ -88,20 +90,32 @@ class Basis:
             self._settled[reference.sources[name].node] = sympy.Rational(exact(number))
         self._settled |= {clamp: self(clamp.args[0]) for clamp in count_clamps(self._own)}
         summed = set(walk(node for node in reference.forward if node.is_reduction))
-        for node in reference.forward:
-            named = node in reference.labels and bool(node.args)
-            if node.op == "div" and node.args[0].op == "sum":
-                self._name(node, [s for s in powers(self(node)) if self.nodes[s].op == "sum"][-1:])
-            elif node.op in ("add", "sub") and node.axes == reference.first.node.axes:
-                centres = node.op == "sub" and node.args[1].axes < node.axes
-                if centres or (named and node in summed):
-                    self._name(node, [s for s in self(node).free_symbols if self._is_data(s)])
-            elif named and node.op == "div":
-                self._name(node, [s for s in powers(self(node)) if self.nodes[s].op == "exp"])
+        # A variance may be named only for the running statistics, and still be what code takes.
+        means = [node for node in reference.labels if node.op == "div" and node.args[0].op == "sum"]
+        for node in walk([*reversed(means), *reference.forward]):
+            self._name(node, self._replaceable(node, node in summed))
+            named = node in reference.labels and node.args
             if named and len(root := powers(self(node))) == 1 and self(node).as_coeff_Mul()[0] == 1:
                 ((base, exponent),) = root.items()
-                if base in self.bases and (base not in self._roots or exponent < 0):
+                if exponent != 1 and (base not in self._roots or exponent < 0):
                     self._roots[base] = node, exponent
+
+    def _replaceable(self, node: Node, is_summed: bool) -> list[Symbol]:
+        """The symbols that read better when they are written in terms of `node`."""
+        if node.op not in ("add", "sub", "div"):
+            return []
+        symbols, named = self(node).free_symbols, node in self.reference.labels
+        growing = [symbol for symbol in symbols if self.nodes[symbol].op == "exp"]
+        if node.op == "div" and node.args[0].op == "sum":
+            return [
+                s for s in powers(self(node)) if self.nodes[s].op == "sum" and not self.is_count(s)
+            ][-1:]
+        if node.op == "div":
+            return growing if named else []
+        centres = node.op == "sub" and node.args[1].axes < node.axes
+        if node.axes == self.reference.first.node.axes and (centres or (named and is_summed)):
+            return list(filter(self._is_data, symbols))
+        return growing if len(symbols) == 1 else []
 
     def _is_data(self, symbol: Symbol) -> bool:
         node = self.nodes[symbol]
@@ -109,8 +123,8 @@ class Basis:
 
     def _name(self, node: Node, choices: list[Symbol]) -> None:
         """Makes `node` a symbol, and writes one of `choices` in terms of it from now on."""
-        polynomial = self(node)
         for old in sorted(choices, key=lambda symbol: symbol.name):
+            polynomial = self(node)
             slope = polynomial.coeff(old)
             rest = sympy.expand(polynomial - slope * old)
             if len(terms(slope)) == 1 and old not in rest.free_symbols:
@@ -164,7 +178,7 @@ class Basis:
         if op in ("mul", "and"):
             return self.times(*operands)
         if op == "div":
-            return self.times(operands[0], self._power(operands[1], sympy.Integer(-1), node))
+            return self.times(operands[0], self._inverse(node.args[1]))
         if op in _ROOTS or (op == "pow" and operands[1].is_Rational):
             return self._power(operands[0], _ROOTS.get(op) or operands[1], node)
         if op == "sum":
@@ -190,6 +204,14 @@ class Basis:
     def _with_plain_gates(self, term: Polynomial) -> Polynomial:
         gates = {s**e: s for s, e in powers(term).items() if e > 1 and self.nodes[s].boolean}
         return term.xreplace(gates) if gates else term
+
+    def _inverse(self, node: Node) -> Polynomial:
+        """Factor by factor, so that `1 / (std + eps)**2` keeps its base."""
+        if node.op == "mul":
+            return self.times(*map(self._inverse, node.args))
+        if node.op == "pow" and node.args[1].op == "const" and self(node.args[1]).is_Integer:
+            return self._power(self(node.args[0]), -self(node.args[1]), node)
+        return self._power(self(node), sympy.Integer(-1), node)
 
     def _power(self, operand: Polynomial, exponent: Any, origin: Node) -> Polynomial:
         if operand == 0 or abs(exponent) > 16:
@@ -217,9 +239,10 @@ class Basis:
         if not present:
             return outside
         total = sum_over(self.node(body), present)
-        if not self.has_cotangent(body) and self.coincide(total, ZERO):
-            self.vanishing += [total] * (total not in self.vanishing)
-            return sympy.S.Zero
+        for known in () if self.has_cotangent(body) else (ZERO, ONE):
+            if self.coincide(total, known):
+                self.identities[total] = known
+                return outside * self(known)
         self.sums[self._symbol(total, total)] = body, present
         return self.times(outside, self._atom(total))
 
@@ -259,11 +282,8 @@ class Basis:
         return above / below
 
     def _is_summed(self, node: Node) -> bool:
-        return any(
-            each.op == "sum"
-            for each in walk([node], stop=self.reference.labels)
-            if each not in self.reference.labels
-        )
+        labels = self.reference.labels
+        return any(each.op == "sum" and each not in labels for each in walk([node], stop=labels))
 
     def _factor(self, symbol: Symbol, exponent: Any) -> tuple[Node, Fraction]:
         named, own = self._roots.get(symbol, (None, 1))

@@ -13,10 +13,10 @@ from bngraph.checker.samples import Sample, is_eps_like
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import ZERO, Node, apply, const, size, substitute
 
-_CLOSE = 2e-5
+CLOSE = 2e-5
 
 
-def matches(actual: Array, value: Array, closeness: float = _CLOSE) -> bool:
+def matches(actual: Array, value: Array, closeness: float = CLOSE) -> bool:
     with np.errstate(all="ignore"):
         return bool(np.abs(actual - value).max() <= closeness * np.abs(actual).max())
 

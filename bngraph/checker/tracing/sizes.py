@@ -69,7 +69,7 @@ def axes_spanning(length: object) -> Dim:
     expression, session = expression_of(length), ACTIVE.get()
     names = {symbol.name for symbol in getattr(expression, "free_symbols", ())}
     free = [axis for axis in session.hints if axis in names]
-    for extra in ((), *((axis,) for axis in session.pinned)):
+    for extra in ((), *((axis,) for axis, length in session.pinned.items() if length > 1)):
         if extent([*free, *extra]) == expression:
             return tuple(axis for axis in session.hints if axis in (*free, *extra))
     stop(f"a length of {length} is not that of any axes")

@@ -31,6 +31,12 @@ _LIBRARIES: dict[str, type[Symbolic]] = {
     **dict.fromkeys(("torch", "torch.nn.functional", "torch.linalg", "torch.special"), TorchArray),
 }
 _PACKAGES = {name.partition(".")[0] for name in _LIBRARIES} | {"itertools"}
+# PyTorch's decompositions are plain Python, but they check that they are given tensors.
+_TYPE_CHECKERS = (
+    "torch._prims_common",
+    "torch._prims_common.wrappers",
+    "torch.fx.experimental.symbolic_shapes",
+)
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
 
@@ -265,16 +271,19 @@ def standing_in(namespaces: list[dict[str, Any]]) -> Iterator[None]:
         module = real_import(name, globals, *args, **kwargs)
         return _replacement(module, stand_ins) if id(globals) in session.namespaces else module
 
-    originals = [dict(namespace) for namespace in namespaces]
+    checking = [vars(sys.modules[name]) for name in _TYPE_CHECKERS if name in sys.modules]
+    originals = [dict(namespace) for namespace in (*namespaces, *checking)]
     try:
-        for namespace, original in zip(namespaces, originals, strict=True):
+        for namespace, original in zip(namespaces, originals, strict=False):
             replaced = {name: _replacement(value, stand_ins) for name, value in original.items()}
             namespace.update(_BUILTINS | replaced)
+        for namespace in checking:
+            namespace["isinstance"] = _isinstance
         builtins.__import__ = importing
         yield
     finally:
         builtins.__import__ = real_import
-        for namespace, original in zip(namespaces, originals, strict=True):
+        for namespace, original in zip((*namespaces, *checking), originals, strict=True):
             for name in namespace.keys() - original.keys():
                 del namespace[name]
             namespace.update(original)

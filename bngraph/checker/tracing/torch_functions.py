@@ -10,6 +10,7 @@ from bngraph.checker.tracing.array import Creation, Symbolic, lift, primitive
 from bngraph.checker.tracing.common_functions import COMMON, CONSTANTS, Table, clip
 from bngraph.checker.tracing.numpy_functions import NumpyArray, as_array, contiguous, new_array
 from bngraph.checker.tracing.session import stop
+from bngraph.checker.tracing.torch_layers import LAYERS
 from bngraph.graph.node import max_over, mean_over, sum_over
 
 
@@ -118,7 +119,8 @@ _FUNCTIONS: Table = {
     **COMMON,
     **{name: COMMON[meaning] for name, meaning in _SYNONYMS.items()},
     "relu": _relu,
-    "silu": lambda array: array * primitive("sigmoid")(array),
+    **LAYERS,
+    "unbind": lambda array, axis=0: shapes.moveaxis(array, axis, 0),
     "clamp_min": clip,
     "clamp_max": lambda array, max: clip(array, None, max),
     "rsub": lambda array, other: other - array,

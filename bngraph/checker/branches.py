@@ -1,0 +1,130 @@
+"""Follows each way in which a function branches on sizes, so that a proof covers all sizes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+
+from bngraph.checker.arrays import Storage
+from bngraph.checker.axes import Sizes
+from bngraph.checker.calling import CallError
+from bngraph.checker.candidates import Candidate, Traced
+from bngraph.checker.proof import Branch, Proof, prove_path
+from bngraph.checker.reference import Reference
+from bngraph.checker.samples import Recipe, draw, usual_sizes
+from bngraph.checker.tracing.session import Untraceable
+
+_MOST_BRANCHES = 16
+_MOST_ELEMENTS = 2_000_000
+
+
+def first_trace(candidate: Candidate) -> Traced:
+    """For all sizes if that can be done, or else at those that options fix."""
+    reference = candidate.reference
+    try:
+        return candidate.trace(usual_sizes(reference), {})
+    except Untraceable:
+        if not reference.fixed_sizes or reference.untraced:
+            raise
+    return candidate.trace(usual_sizes(reference), reference.fixed_sizes)
+
+
+def prove(candidate: Candidate, traced: Traced) -> Proof:
+    pinned = traced.session.pinned
+    proof = prove_path(candidate.reference, traced)
+    for name in proof.conditions:
+        proof.require(name, (f"{axis} == {length}" for axis, length in pinned.items()))
+    pending, explored = [traced.session.guards], set[tuple[Any, ...]]()
+    for guards in pending:
+        for position, guard in enumerate(guards):
+            explored.add((*guards[:position], guard))
+            if (path := (*guards[:position], ~guard)) not in explored:
+                explored.add(path)
+                pending += _explore(candidate, path, pinned, proof)
+    return proof
+
+
+def _explore(
+    candidate: Candidate, path: Sequence[Any], pinned: Sizes, proof: Proof
+) -> list[list[Any]]:
+    """Proves the branch that `path` leads to, and returns the guards met on the way."""
+    reference, names = candidate.reference, list(proof.conditions)
+    if len(proof.branches) >= _MOST_BRANCHES:
+        proof.give_up(names, f"the function has more than {_MOST_BRANCHES} branches on sizes")
+        return []
+    sizes, ones = _sizes_for(path, reference), _forced_to_one(path[-1])
+    allowed = sizes is not None and reference.allows(sizes)
+    if sizes is not None and ones and not allowed:
+        return []
+    if sizes is None or not allowed or _refuses(candidate, sizes):
+        for name in names:
+            proof.require(name, [guard_text(~path[-1])])
+        return []
+    other = _prove_at(candidate, sizes, {**pinned, **ones})
+    runnable = math.prod(sizes.values()) <= _MOST_ELEMENTS
+    proof.branches.append(Branch(guard_text(path[-1]), sizes if runnable else None, other.traced))
+    for name in names:
+        if name in other.conditions:
+            proof.require(name, [] if ones else other.conditions[name])
+        elif runnable and (ones or isinstance(path[-1], sympy.Eq)):
+            proof.require(name, [guard_text(~path[-1])])
+        else:
+            proof.give_up([name], f"where {guard_text(path[-1])}: {other.obstacles[name]}")
+    if other.traced is None:
+        return []
+    # An axis of length one is gone from the trace, and its guards with it.
+    met = other.traced.session.guards
+    return [[*path, *(guard for guard in met if guard not in path)] if ones else met]
+
+
+def _prove_at(candidate: Candidate, sizes: Sizes, pinned: Sizes) -> Proof:
+    try:
+        return prove_path(candidate.reference, candidate.trace(sizes, pinned))
+    except Untraceable as stop:
+        return Proof(obstacles=dict.fromkeys(candidate.returns, str(stop)))
+
+
+def _forced_to_one(guard: Any) -> dict[str, int]:
+    """The axes of a guard such as `n * h == 1` or `n < 2`."""
+    product, bound = guard.lhs, guard.rhs
+    plain = product == sympy.Mul(*product.free_symbols)
+    forced = plain and (guard.rel_op, bound) in (("==", 1), ("<=", 1), ("<", 2))
+    return {symbol.name: 1 for symbol in product.free_symbols} if forced else {}
+
+
+def _refuses(candidate: Candidate, sizes: Sizes) -> bool:
+    try:
+        if math.prod(sizes.values()) <= _MOST_ELEMENTS:
+            candidate.run(draw(candidate.reference, sizes, Recipe()), Storage())
+    except CallError:
+        return True
+    return False
+
+
+def guard_holds(guard: Any, sizes: Sizes) -> bool:
+    return bool(guard.xreplace({s: sympy.Integer(sizes[s.name]) for s in guard.free_symbols}))
+
+
+def guard_text(guard: Any) -> str:
+    return f"{guard.lhs} {guard.rel_op} {guard.rhs}"
+
+
+def _sizes_for(path: Sequence[Any], reference: Reference) -> Sizes | None:
+    """Sizes that take `path`, if possible such as the forward allows."""
+    usual = usual_sizes(reference)
+    numbers = {abs(int(number)) for guard in path for number in guard.atoms(sympy.Number)}
+    near = sorted({length for n in numbers for length in (n - 1, n, n + 1) if length > 0})
+    axes = sorted({symbol.name for guard in path for symbol in guard.free_symbols})
+    choices = [dict.fromkeys([usual[a], 2, 1, *near, *map(usual.__getitem__, axes)]) for a in axes]
+    tried = sorted(itertools.islice(itertools.product(*choices), 5000), key=_oddness)
+    candidates = ({**usual, **dict(zip(axes, lengths, strict=True))} for lengths in tried)
+    fitting = (s for s in candidates if all(guard_holds(guard, s) for guard in reversed(path)))
+    found = list(itertools.islice(fitting, 8))
+    return next(filter(reference.allows, found), found[0] if found else None)
+
+
+def _oddness(lengths: tuple[int, ...]) -> int:
+    """Short axes are quick, but one of length 1 hides mistakes."""
+    return math.prod(3 if length == 1 else length for length in lengths)
