@@ -77,7 +77,8 @@ class Assembly:
         """The addends of a polynomial. With `several`, each coefficient is worth a name."""
         listed = sorted(listed, key=self._term_order)
         spans = [self.atoms.axes[symbol] for powers, _ in listed for symbol in powers]
-        small = self._coefficient_axes(spans) if _union(spans) in self.full else None
+        is_large = any(spans) and _union(spans) in self.full
+        small = self._coefficient_axes(spans) if is_large else None
         if small is not None and (outer := self._outer_factor(listed, small)):
             factor = self._product(outer, ONE)
             self.coefficients.append(factor)

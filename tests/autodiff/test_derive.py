@@ -217,3 +217,25 @@ def test_the_result_depends_on_no_hash_and_on_no_earlier_derivation():
         for step, seed in [("1", "1"), ("-1", "2")]
     )
     assert first == second
+
+
+def test_rules_of_scalars_of_unrelated_axes_and_with_nothing_to_differentiate():
+    @bg.rule(x="", w="")
+    def scalars(x, w):
+        return bg.exp(x) * w + bg.relu(x)
+
+    @bg.rule(x="n", w="c")
+    def unrelated(x, w):
+        return x - x.mean(), w * w.sum()
+
+    @bg.rule(x=bg.mask("n c"))
+    def counted(x):
+        return x.sum("n")
+
+    for rule in (scalars, unrelated, counted):
+        for options in ({}, {"jvp": True}, {"order": 2}, {"jvp": True, "order": 2}):
+            derivation = bg.derive(rule, steps=True, **options)
+            assert derivation.modes[0].proved
+            assert "Forward" in str(derivation)
+    assert bg.derive(scalars).modes[0].formulas["dw"] == "dy * exp(x)"
+    assert bg.derive(unrelated).modes[0].formulas["dx"] == 'dy0 - mean(dy0, "n")'
