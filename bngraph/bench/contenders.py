@@ -12,6 +12,7 @@ from bngraph.bench.clocks import Clock, Run
 from bngraph.bench.composite import Composite
 from bngraph.bench.problem import Problem, Results, Torch
 from bngraph.graph.definition import Rule
+from bngraph.graph.node import walk
 from bngraph.op import Op
 
 # From a rule's inputs to its outputs. It updates state in place.
@@ -84,21 +85,28 @@ def bngraph_layer(problem: Problem) -> Contender:
     return Autograd(problem, lambda *inputs: list(run(mode, (*inputs, *floats))))
 
 
-def composite_forward(problem: Problem) -> Forward:
+def composite_forward(problem: Problem, compiler: Callable[[Any], Any] | None = None) -> Forward:
     """The rule's own forward, one PyTorch operation for each primitive."""
-    composite = Composite(
-        problem.binding, problem.floats, Torch(problem.arithmetic, problem.device)
-    )
-    names, dtype = list(problem.trace.inputs), problem.dtype
-    updated = [names.index(name) for name in problem.trace.updates]
+    trace, dtype = problem.trace, problem.dtype
+    framework = Torch(problem.arithmetic, problem.device)
+    composite = Composite(problem.binding, problem.floats, framework)
+    slots = {name: at for at, name in enumerate(trace.inputs)}
+    read = walk(trace.outputs.values())
+    updated = [slots[name] for name in trace.updates]
+    overwritten = [slots[name] for name in trace.updates if trace.inputs[name] in read]
+
+    def update(inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[torch.Tensor]:
+        values = composite(inputs)
+        for each, new in zip(state, values.updates, strict=True):
+            each.copy_(new.detach())
+        return [each.to(dtype) for each in values.outputs]
+
+    run: Forward = compiler(update) if compiler else update
 
     def forward(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        # Autograd may save the old state, which the update must then leave alone.
-        old = [each.clone() if at in updated else each for at, each in enumerate(inputs)]
-        values = composite(old)
-        for at, update in zip(updated, values.updates, strict=True):
-            inputs[at].copy_(update.detach())
-        return [each.to(dtype) for each in values.outputs]
+        # The backward needs the old state. Inductor would drop a copy made in compiled code.
+        old = [each.clone() if at in overwritten else each for at, each in enumerate(inputs)]
+        return run(old, [inputs[at] for at in updated])
 
     return forward
 
@@ -158,7 +166,8 @@ def _plain_batch_norm(x: Any, scale: Any, bias: Any, mean: Any, var: Any, *setti
 
 def compiled(problem: Problem) -> Contender:
     """It gets PyTorch's own layer where there is one, whose variance Inductor takes in one pass."""
-    forward = native_forward(problem, _plain_batch_norm) or composite_forward(problem)
     torch.compiler.reset()
     mode = "max-autotune-no-cudagraphs" if problem.device.type == "cuda" else None
-    return Autograd(problem, torch.compile(forward, dynamic=False, fullgraph=True, mode=mode))
+    compiler = partial(torch.compile, dynamic=False, fullgraph=True, mode=mode)
+    native = native_forward(problem, _plain_batch_norm)
+    return Autograd(problem, compiler(native) if native else composite_forward(problem, compiler))
