@@ -1,6 +1,7 @@
 """Draws a plan's graph as SVG, with one frame for each fused group."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -9,10 +10,12 @@ from xml.etree.ElementTree import Element, SubElement
 import networkx as nx
 
 from bngraph.graph.node import Node, walk
+from bngraph.graph.patterns import is_run
 from bngraph.schedule.groups import Group
 from bngraph.schedule.plan import Plan
 
 _MARGIN, _TITLE, _ROW, _BOX, _GAP, _CHARACTER = 20, 34, 46, 24, 14, 7.3
+_SWEEPS = 5
 _FILLS = {
     "in memory": "#e5e7eb",
     "every element": "#bfdbfe",
@@ -57,10 +60,10 @@ def draw(title: str, plans: Sequence[Plan]) -> bytes:
     return document
 
 
-def _graph(group: Group) -> "nx.DiGraph[Node | str]":
+def _graph(group: Group) -> "nx.DiGraph[Hashable]":
     """Operations are keyed by their node, and the arrays that are written by their name."""
     outline = group.outline
-    graph: nx.DiGraph[Node | str] = nx.DiGraph()
+    graph: nx.DiGraph[Hashable] = nx.DiGraph()
     for node in walk(outline.outputs.values(), stop=outline.inputs):
         if node in outline.inputs:
             graph.add_node(node, box=_Box(outline.inputs[node], "in memory"))
@@ -79,7 +82,7 @@ def _graph(group: Group) -> "nx.DiGraph[Node | str]":
 def _operation(node: Node, group: Group) -> str:
     """Constants and sizes are written into the operation that uses them."""
     if node.is_reduction:
-        return f"{node.op} over {' '.join(sorted(node.attr))}"
+        return f"{node.op} over {' '.join(sorted(sorted(node.attr), key=is_run))}"
     operands = [
         "" if arg.args or arg.op == "input" else group.outline.labels.get(arg) or _leaf(arg)
         for arg in node.args
@@ -93,35 +96,66 @@ def _leaf(node: Node) -> str:
     return "size" if node.op == "size" else str(node.attr)
 
 
+def _layers(graph: "nx.DiGraph[Hashable]") -> list[list[Hashable]]:
+    """From the results upwards, which puts each input just above its first use.
+
+    An edge that skips layers is led through a waypoint in each, so that it crosses no box.
+    """
+    layers = [list(layer) for layer in nx.topological_generations(graph.reverse())]
+    depths = {key: depth for depth, layer in enumerate(layers) for key in layer}
+    for source, user in list(graph.edges):
+        waypoints = [(source, depth) for depth in range(depths[source] - 1, depths[user], -1)]
+        for waypoint in waypoints:
+            if waypoint not in graph:
+                layers[waypoint[1]].append(waypoint)
+        graph.remove_edge(source, user)
+        nx.add_path(graph, [source, *waypoints, user])
+    return layers
+
+
+def _columns(
+    graph: "nx.DiGraph[Hashable]", layers: list[list[Hashable]], widths: Mapping[Hashable, float]
+) -> dict[Hashable, float]:
+    """Moves each box towards its neighbours, in sweeps up and down, and keeps it off the next."""
+    centres: dict[Hashable, float] = {}
+    for sweep in range(_SWEEPS):
+        neighbours = graph.pred if sweep % 2 else graph.succ
+        for layer in layers[:: -1 if sweep % 2 else 1]:
+            wanted = {
+                key: fmean([centres[other] for other in neighbours[key]] or [centres.get(key, 0)])
+                for key in layer
+            }
+            layer.sort(key=wanted.__getitem__)
+            edge = -math.inf
+            for key in layer:
+                centres[key] = max(wanted[key], edge + widths[key] / 2)
+                edge = centres[key] + widths[key] / 2
+            drift = fmean(centres[key] - wanted[key] for key in layer)
+            centres |= {key: centres[key] - drift for key in layer}
+    left = min(centre - widths[key] / 2 for key, centre in centres.items())
+    return {key: centre - left + _MARGIN for key, centre in centres.items()}
+
+
 def _draw_group(frame: Element, caption: str, group: Group) -> tuple[float, float]:
     graph = _graph(group)
-    boxes: dict[Node | str, _Box] = nx.get_node_attributes(graph, "box")
-    # Layered from the results upwards, which puts each input just above its first use.
-    layers = [list(layer) for layer in nx.topological_generations(graph.reverse())]
-    spans = [sum(boxes[key].width + _GAP for key in layer) for layer in layers]
-    width = max(*spans, len(caption) * _CHARACTER) + 2 * _MARGIN
+    boxes: dict[Hashable, _Box] = nx.get_node_attributes(graph, "box")
+    layers = _layers(graph)
+    widths = {key: boxes[key].width + _GAP if key in boxes else _GAP for key in graph}
+    xs = _columns(graph, layers, widths)
+    right = max(xs[key] + widths[key] / 2 for key in graph)
+    width = max(right, len(caption) * _CHARACTER + _MARGIN) + _MARGIN
     height = _TITLE + len(layers) * _ROW
-    centres: dict[Node | str, tuple[float, float]] = {}
-    for depth, (layer, span) in enumerate(zip(layers, spans, strict=True)):
-        layer.sort(key=lambda key: fmean([centres[user][0] for user in graph[key]] or [0]))
-        left, spare = float(_MARGIN), (width - 2 * _MARGIN - span) / (len(layer) + 1)
-        for key in layer:
-            room = boxes[key].width + _GAP
-            centres[key] = left + spare + room / 2, height - (depth + 0.5) * _ROW
-            left += spare + room
+    ys = {key: height - (at + 0.5) * _ROW for at, layer in enumerate(layers) for key in layer}
 
     _add(frame, "rect", width=width, height=height, rx=10, fill="#f9fafb", stroke="#374151")
     _text(frame, _GAP, _MARGIN, caption, bold=True)
     for source, user in graph.edges:
-        (x0, y0), (x1, y1) = centres[source], centres[user]
-        y0, y1 = y0 + _BOX / 2, y1 - _BOX / 2
-        # An edge that skips layers bows outwards, to pass beside the boxes between.
-        bow = min(y1 - y0 - _ROW + _BOX, 70) * (1 if x0 + x1 > width else -1)
-        middle = (y0 + y1) / 2
-        curve = f"M{x0:g} {y0:g} C{x0 + bow:g} {middle:g} {x1 + bow:g} {middle:g} {x1:g} {y1:g}"
-        _add(frame, "path", d=curve, fill="none", stroke="#6b7280")
+        x0, y0, x1, y1 = xs[source], ys[source], xs[user], ys[user]
+        bend = f"C{x0:g} {y0 + _ROW / 2:g} {x1:g} {y1 - _ROW / 2:g} {x1:g} {y1 - _BOX / 2:g}"
+        path = f"M{x0:g} {y0:g} V{y0 + _BOX / 2:g} {bend} V{y1:g}"
+        _add(frame, "path", d=path, fill="none", stroke="#6b7280")
     for key, box in boxes.items():
-        _draw_box(frame, box, *centres[key])
+        _draw_box(frame, box, xs[key], ys[key])
     return width, height
 
 
