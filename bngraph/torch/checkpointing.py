@@ -44,7 +44,10 @@ def may_be_checkpointed() -> bool:
 
 
 def recomputed_state(key: str, state: Sequence[Tensor | None]) -> _State | None:
-    """The state to use in a recomputation, or `None` in a first forward."""
+    """The state to use in a recomputation, or `None` in a first forward.
+
+    Calls with the same `key` must come in the same order both times.
+    """
     recording: dict[int, _Region] = {}
     earlier = None
     for owner, recomputation in _enclosing_regions():

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as stock
 from torch.nn.modules.conv import _ConvNd
 
+from bngraph.torch.guards import Guard, is_quiet, look_up
 from bngraph.torch.layers import BatchNorm, normalize
-from bngraph.torch.recording import Guard, Recording, is_quiet, look_up
+from bngraph.torch.recording import Recording
 from bngraph.torch.steps import Attribute, Step, Untraceable, as_function, leaves
 from bngraph.torch.subclassing import ORIGINALS, Converted, blend, class_of, set_class
 

@@ -4,6 +4,8 @@ import hashlib
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,5 +83,14 @@ def _digest(trace: Trace, *options: object) -> str:
     numbers = {node: number for number, node in enumerate(walk(roots))}
     graph = [(repr(node), [numbers[arg] for arg in node.args]) for node in numbers]
     ends = [numbers[root] for root in roots], list(trace.updates), trace.returns_tuple
-    text = repr((graph, ends, trace.signature, options))
+    text = repr((graph, ends, trace.signature, options, _compiler_digest()))
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+@cache
+def _compiler_digest() -> str:
+    """PyTorch keeps compiled graphs on disk, and another bngraph may save other values in them."""
+    package = Path(__file__).parents[1]
+    parts = ("graph", "prover", "autodiff", "schedule", "torch")
+    files = (file for part in parts for file in sorted((package / part).glob("*.py")))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from bngraph.errors import ArrayError, BackendError
 from bngraph.schedule.arrays import ITEM_BYTES, Form
 from bngraph.torch import composite
-from bngraph.torch.checkpointing import never_recomputed
+from bngraph.torch.checkpointing import may_be_checkpointed, never_recomputed, recomputed_state
 from bngraph.torch.collectives import ranks_of
 from bngraph.torch.modes import MODES, Mode
 from bngraph.torch.prepared import (
@@ -44,8 +44,9 @@ def call(
     case = _case(mode, values, lengths, group)
     arguments = _flattened(mode, mode.names, values)
     saving = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments[1])
+    compiled = is_fake(arguments[1][0])
     with never_recomputed() if mode.reads_what_it_updates else nullcontext():
-        results = torch.ops.bngraph.forward(*arguments, list(lengths), group, saving)
+        results = torch.ops.bngraph.forward(*arguments, list(lengths), group, saving, compiled)
     updated = _updated(case)
     new_state = dict(zip(updated, results[len(results) - len(updated) :], strict=True))
     return results[: len(case.outputs)], new_state
@@ -105,12 +106,34 @@ def _forward(key: str, *arguments: Any) -> list[Tensor]:
     forward: Forward = mode.prepared.get(call) or remember(
         mode.prepared, call, Forward(mode, given, lengths, ranks, saving=saving, pure=True)
     )
-    values = forward(values, addresses)
-    return [values[name] for name in _result_names(forward.case, saving)]
+    results = forward(values, addresses)
+    return [results[name] for name in _result_names(forward.case, saving)]
+
+
+def _checkpointed_forward(key: str, *arguments: Any) -> list[Tensor]:
+    """A compiled graph may run inside an eager checkpoint, of which it knows nothing.
+
+    A rule that reads the state that it updates would then get a wrong gradient.
+    """
+    tensors, present, *others, compiled = arguments
+    mode = MODES[key]
+    if not (compiled and mode.reads_what_it_updates and may_be_checkpointed()):
+        return _forward(key, *arguments[:-1])
+    given = dict(zip(compress(mode.names, present), tensors, strict=True))
+    state = {name: given[name] for name in mode.trace.updates if name in given}
+    earlier = recomputed_state(f"compiled {key}", list(state.values()))
+    if earlier is None:
+        return _forward(key, *arguments[:-1])
+    replayed = given | dict(zip(state, earlier, strict=True))
+    results = _forward(key, list(replayed.values()), present, *others)
+    updated = _updated(_case(mode, given, *others[1:3]))
+    for name, new in zip(reversed(updated), reversed(results), strict=False):
+        new.copy_(state[name])
+    return results
 
 
 def _fake_forward(key: str, *arguments: Any) -> list[Tensor]:
-    *flattened, lengths, group, saving = arguments
+    *flattened, lengths, group, saving, _ = arguments
     values = _values(MODES[key], MODES[key].names, *flattened)
     case = _case(MODES[key], values, lengths, group)
     forms = case.forward_call(forms_of(values), {}, saving, pure=True).forms
@@ -164,7 +187,7 @@ def _fake_backward(key: str, *arguments: Any) -> list[Tensor]:
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    key, tensors, present, numbers, lengths, group, saving = inputs
+    key, tensors, present, numbers, lengths, group, saving, _ = inputs
     mode = MODES[key]
     values = _values(mode, mode.names, tensors, present, numbers)
     case = _case(mode, values, lengths, group)
@@ -191,7 +214,7 @@ def _differentiate(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
     remaining = iter(found)
     gradients = [next(remaining) if needed else None for needed in compress(wanted, present)]
     # PyTorch takes an empty list for one of tensors, and wants one back.
-    return None, gradients, None, None if numbers else [], None if lengths else [], None, None
+    return None, gradients, None, None if numbers else [], None if lengths else [], None, None, None
 
 
 def _register(name: str, own_arguments: str, real: Any, fake: Any) -> Any:
@@ -202,6 +225,6 @@ def _register(name: str, own_arguments: str, real: Any, fake: Any) -> Any:
     return operator
 
 
-_FORWARD = _register("forward", "bool saving", _forward, _fake_forward)
+_FORWARD = _register("forward", "bool saving, bool compiled", _checkpointed_forward, _fake_forward)
 _FORWARD.register_autograd(_differentiate, setup_context=_setup_context)
 _BACKWARD = _register("backward", "SymInt[] forms, bool[] wanted", _backward, _fake_backward)

@@ -10,13 +10,22 @@ import dis
 import inspect
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as global_hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from bngraph.torch.guards import (
+    MISSING,
+    Guard,
+    has_children,
+    is_equal,
+    is_instance,
+    is_quiet,
+    lacks_own,
+    look_up,
+)
 from bngraph.torch.steps import (
     Attribute,
     Path,
@@ -35,55 +44,6 @@ _SIDE_EFFECTS = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
-def is_quiet(module: Any, expected: type[nn.Module]) -> bool:
-    """Whether calling `module` does what the forward of `expected` does, and nothing more."""
-    return type(module) is expected and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or global_hooks._global_forward_hooks
-        or global_hooks._global_forward_pre_hooks
-        or global_hooks._global_backward_hooks
-        or global_hooks._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
-def _is_equal(value: Any, expected: Any) -> bool:
-    return type(value) is type(expected) and bool(value == expected)
-
-
-def _is_instance(value: Any, expected: type) -> bool:
-    return isinstance(value, expected)
-
-
-def _has_children(module: Any, expected: tuple[str, ...]) -> bool:
-    return tuple(module._modules) == expected
-
-
-def _lacks_own(module: Any, name: str) -> bool:
-    return name not in module.__dict__
-
-
-def look_up(value: Any, path: Path) -> Any:
-    """Like `getattr`, but it runs no property. What is missing is `Untraceable`."""
-    for name in path:
-        for held in (value._modules, value.__dict__, value._parameters, value._buffers):
-            if name in held:
-                value = held[name]
-                break
-        else:
-            value = getattr(type(value), name, Untraceable)
-    return value
-
-
-class Guard(NamedTuple):
-    path: Path
-    test: Callable[[Any, Any], bool]
-    expected: Any
-
-
 class Recording:
     """The forward of `module` on its required arguments, with every `training` flag as given."""
 
@@ -100,7 +60,7 @@ class Recording:
 
     def guard(self, path: Path, test: Callable[[Any, Any], bool], expected: Any) -> None:
         """Guards run in order, so a module's comes before those of its attributes."""
-        guard, weakest = Guard(path, test, expected), Guard(path, _is_instance, nn.Module)
+        guard, weakest = Guard(path, test, expected), Guard(path, is_instance, nn.Module)
         if guard in self.guards or (guard == weakest and any(g.path == path for g in self.guards)):
             return
         if test is is_quiet and weakest in self.guards:
@@ -113,9 +73,8 @@ class Recording:
         if not isinstance(function, FunctionType):
             raise Untraceable("it is not a Python function")
         _check_code(function.__code__)
-        if not is_constant(
-            (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        ):
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        if not is_constant(defaults):
             raise Untraceable("a default argument of it can change")
         free = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         cells = tuple(CellType(_outside(self.steps, n, cell.cell_contents)) for n, cell in free)
@@ -128,27 +87,25 @@ class Recording:
         path, holder = (*owner, name), look_up(self.module, owner)
         value = self.training if name == "training" else look_up(self.module, path)
         if isinstance(value, nn.Module):
-            self.guard(path, _is_instance, nn.Module)
+            self.guard(path, is_instance, nn.Module)
             return _Module(self, path)
         if name not in vars(holder):
             declared = inspect.getattr_static(type(holder), name, None)
             if isinstance(declared, FunctionType) and not owner:
-                self.guard(owner, _lacks_own, name)
+                self.guard(owner, lacks_own, name)
                 return MethodType(self.rebound(declared), _Module(self, ()))
-            computed = (
-                value is Untraceable and type(holder).__getattr__ is not nn.Module.__getattr__
-            )
-            if computed or inspect.isdatadescriptor(declared):
+            own_getattr = type(holder).__getattr__ is not nn.Module.__getattr__
+            if (own_getattr and value is MISSING) or inspect.isdatadescriptor(declared):
                 raise Untraceable(f"it reads {name}, which is computed")
             if hasattr(declared, "__get__"):
                 return record(self.steps, getattr, _Module(self, owner), name)
-        if not (value is Untraceable or is_constant(value) or _is_function(value)):
-            self.guard(path, _is_instance, torch.Tensor if torch.is_tensor(value) else type(value))
+        if not (value is MISSING or is_constant(value) or _is_function(value)):
+            self.guard(path, is_instance, torch.Tensor if torch.is_tensor(value) else type(value))
             return record(self.steps, getattr, _Module(self, owner), name)
         if name != "training" and self.may_have_changed(owner):
             raise Untraceable(f"it reads {name} after a call that may have set it")
-        self.guard(path, _is_equal, value)
-        if value is Untraceable:
+        self.guard(path, is_equal, value)
+        if value is MISSING:
             raise AttributeError(name)
         return value if is_constant(value) else StandIn(self.steps, value)
 
@@ -202,7 +159,7 @@ class _Module(StandIn):
         if not any(all(getattr(kind, m, 0) is getattr(c, m) for m in methods) for c in _CONTAINERS):
             raise Untraceable(f"it looks into a {kind.__name__}")
         names = tuple(self.__real._modules)
-        self.__recording.guard(self.__path, _has_children, names)
+        self.__recording.guard(self.__path, has_children, names)
         return [self.__recording.read(self.__path, name) for name in names]
 
     def __iter__(self) -> Iterator[Any]:
@@ -215,7 +172,7 @@ class _Module(StandIn):
         return self.__children()[index]
 
     def __bool__(self) -> bool:  # type: ignore[override]
-        self.__recording.guard(self.__path, _is_instance, type(self.__real))
+        self.__recording.guard(self.__path, is_instance, type(self.__real))
         return bool(len(self)) if hasattr(type(self.__real), "__len__") else bool(self.__real)
 
 
@@ -253,9 +210,8 @@ def _check_code(code: CodeType) -> None:
         raise Untraceable("it sets an attribute or a global, imports, or matches a pattern")
     if any(each.opname == "PUSH_EXC_INFO" for each in instructions):
         raise Untraceable("it has a `with` or a `try`")
-    if any(
-        each.opname == "STORE_DEREF" and each.argval in code.co_freevars for each in instructions
-    ):
+    stored = {each.argval for each in instructions if each.opname == "STORE_DEREF"}
+    if stored.intersection(code.co_freevars):
         raise Untraceable("it sets a nonlocal variable")
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     for owner, tested, test in zip(instructions, instructions[1:], instructions[2:], strict=False):

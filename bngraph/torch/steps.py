@@ -74,7 +74,7 @@ class Value(StandIn):
 
     def __getattr__(self, name: str) -> Any:
         if callable(getattr(torch.Tensor, name, None)):
-            return lambda *args, **kwargs: record(self._stand_in_steps, name, self, *args, **kwargs)
+            return _Method(self, name)
         return record(self._stand_in_steps, getattr, self, name)
 
     def __iter__(self) -> Iterator[Any]:
@@ -86,6 +86,17 @@ class Value(StandIn):
         return iter(
             [record(self._stand_in_steps, operator.getitem, items, i) for i in range(count)]
         )
+
+
+class _Method(StandIn):
+    """It can only be called: on an object that is no tensor, the same name may be a flag."""
+
+    def __init__(self, owner: Value, name: str) -> None:
+        super().__init__(owner._stand_in_steps, name)
+        self.__owner = owner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(self.__owner, *args, **kwargs)
 
 
 def _recording(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Value]:
@@ -114,7 +125,7 @@ def record(steps: list[Step], function: Any, /, *args: Any, **kwargs: Any) -> Va
 
 
 def meaning_of(value: Any) -> Any:
-    if isinstance(value, StandIn):
+    if isinstance(value, StandIn) and not isinstance(value, _Method):
         return value._stand_in_for
     if type(value) in (tuple, list):
         return type(value)(map(meaning_of, value))

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from bngraph.torch import functional
+from bngraph.torch.guards import is_quiet
 from bngraph.torch.layers import BatchNorm, leaf_call, normalize
-from bngraph.torch.recording import is_quiet
 from bngraph.torch.subclassing import Converted
 
 

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -91,6 +92,14 @@ def test_checkpointing_inside_a_compiled_function():
     for backend in ("aot_eager", "inductor"):
         call = compiled(lambda x: checkpoint(ours, x, use_reentrant=False), backend=backend)
         assert_same_steps(plain, ours, rand(6, 4), call=call, modes=(True, True))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_compiled_layer_inside_an_eager_checkpoint(reentrant):
+    plain = randomized(bt.module(rules.batch_renorm, c=4, momentum=0.5)).double()
+    ours = copy.deepcopy(plain)
+    call = partial(checkpoint, compiled(ours), use_reentrant=reentrant)
+    assert_same_steps(plain, ours, rand(6, 4), call=call, modes=(True, True))
 
 
 def test_a_requirement_is_checked_when_the_graph_runs():

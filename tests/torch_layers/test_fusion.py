@@ -2,6 +2,7 @@ import copy
 import inspect
 import pickle
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ def model_with(forward):
             super().__init__()
             self.conv, self.bn, self.other = nn.Conv2d(4, 4, 1), *(nn.BatchNorm2d(4) for _ in "ab")
             self.branch = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Sequential(nn.BatchNorm2d(4)))
+            self.config = SimpleNamespace(clip=False)
             self.shift = nn.Parameter(torch.ones(4, 1, 1))
             self.relu_, self.act, self.gain, self.log = nn.ReLU(inplace=True), F.relu, 1.5, []
 
@@ -154,6 +156,7 @@ def fills_a_list(self, x):
         lambda self, x: F.relu(self.bn(x)) if torch.is_grad_enabled() else x,
         lambda self, x: F.relu(self.bn(x)) if x.grad is None else x,
         lambda self, x: F.relu(self.bn(x)) * len(f"{x.shape}"),
+        lambda self, x: F.relu(self.bn(x)).clip(0, 1) if self.config.clip else self.bn(x),
         lambda self, *inputs: F.relu(self.bn(inputs[0])),
     ],
 )
