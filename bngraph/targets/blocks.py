@@ -1,11 +1,11 @@
 """Nests assignments under the tests of modes and of wanted results, so that no work is wasted."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from bngraph.graph.node import Axes, Node, walk
-from bngraph.targets.conditions import Conditions, Modes
+from bngraph.targets.conditions import Conditions, Modes, group_modes
 from bngraph.targets.program import Need, Variable
 
 Block: TypeAlias = "list[Statement | Branch]"
@@ -66,15 +66,22 @@ class Arranger:
                 chains.append({})
             for modes, body in pending.pop((fitting or common or ready)[0]).items():
                 chains[-1].setdefault(modes, []).extend(body)
-        return [item for chain in chains for item in self.choose(chain, scope)]
+        return [item for chain in chains for item in self._choose(chain, scope)]
 
     def _choice(self, variable: Variable) -> Choice:
-        return alternatives(
-            (modes, Statement(variable.name, self.show(value)))
-            for value, modes in variable.cases.items()
-        )
+        """Modes whose values print the same become one alternative."""
+        merged: dict[str, Modes] = {}
+        for value, modes in variable.cases.items():
+            text = self.show(value)
+            merged[text] = merged.get(text, frozenset()) | modes
+        merged.pop(variable.name, None)
+        return {modes: [Statement(variable.name, text)] for text, modes in merged.items()}
 
-    def choose(self, choice: Choice, scope: Modes | None = None) -> Block:
+    def per_mode(self, statements: Sequence[Statement]) -> Block:
+        """One statement for each mode in turn."""
+        return self._choose({modes: [each] for each, modes in group_modes(statements).items()})
+
+    def _choose(self, choice: Choice, scope: Modes | None = None) -> Block:
         remaining = self.conditions.all if scope is None else scope
         if remaining in choice:
             return list(choice[remaining])
@@ -97,42 +104,47 @@ class Arranger:
         self, variables: Sequence[Variable], wanted: Mapping[str, str], full_size: Axes
     ) -> tuple[Block, dict[str, Block]]:
         """The work that several results share, and each one's own. `wanted` has their tests."""
-        own = {goal: [each for each in variables if each.goals == {goal}] for goal in wanted}
-        shared = [each for each in variables if len(each.goals) > 1]
-        guarded: dict[frozenset[Need], list[Variable]] = {}
-        skippable: set[str] = set()
+        shared = _shared(variables)
+        always: list[Variable] = []
+        groups: list[list[Variable]] = []
         for each in shared:
             for_all = each.needs == {(mode, goal) for mode in each.modes for goal in wanted}
-            if skippable.intersection(each.reads) or (_is_large(each, full_size) and not for_all):
-                skippable.add(each.name)
-                guarded.setdefault(frozenset(each.needs), []).append(each)
-        block = self.by_mode([each for each in shared if each.name not in skippable])
-        block += self._guarded(guarded, wanted)
-        return block, {goal: self.by_mode(listed) for goal, listed in own.items()}
+            read = [i for i, group in enumerate(groups) if any(v.name in each.reads for v in group)]
+            later = (
+                group for group in groups[max(read, default=0) :] if group[0].needs == each.needs
+            )
+            if not read and (for_all or not _is_large(each, full_size)):
+                always.append(each)
+            elif group := next(later, None):
+                group.append(each)
+            else:
+                groups.append([each])
+        block = self.by_mode(always)
+        for group in groups:
+            body = self.by_mode(group, group[0].modes)
+            block.append(Branch([(self._needed(group[0].needs, wanted), body)]))
+        private = [each for each in variables if each not in shared]
+        return block, {
+            g: self.by_mode([each for each in private if g in each.goals]) for g in wanted
+        }
 
-    def _guarded(
-        self, groups: Mapping[frozenset[Need], list[Variable]], wanted: Mapping[str, str]
-    ) -> Block:
-        logic, block = self.conditions.logic, list[Statement | Branch]()
-        # An operand has every need of its readers, so larger sets of needs come first.
-        for needs in sorted(groups, key=len, reverse=True):
-            modes = {goal: frozenset(m for m, each in needs if each == goal) for goal in wanted}
-            tests = [
-                logic.all_of([wanted[goal], self.conditions.test(modes[goal])])
-                for goal in sorted(modes, key=lambda goal: -len(modes[goal]))
-                if modes[goal]
-            ]
-            body = self.by_mode(groups[needs], frozenset(mode for mode, _ in needs))
-            block.append(Branch([(logic.any_of(tests), body)]))
-        return block
+    def _needed(self, needs: set[Need], wanted: Mapping[str, str]) -> str:
+        logic = self.conditions.logic
+        modes = {goal: frozenset(m for m, each in needs if each == goal) for goal in wanted}
+        return logic.any_of(
+            logic.all_of([wanted[goal], self.conditions.test(modes[goal])])
+            for goal in sorted(modes, key=lambda goal: -len(modes[goal]))
+            if modes[goal]
+        )
 
 
-def alternatives(statements: Iterable[tuple[Modes, Statement]]) -> Choice:
-    """Modes whose statements read the same become one alternative."""
-    merged: dict[Statement, Modes] = {}
-    for modes, statement in statements:
-        merged[statement] = merged.get(statement, frozenset()) | modes
-    return {modes: [statement] for statement, modes in merged.items()}
+def _shared(variables: Sequence[Variable]) -> list[Variable]:
+    """Those that serve several results, and their operands, which may serve one in each mode."""
+    names: set[str] = set()
+    for each in reversed(variables):
+        if len(each.goals) > 1 or each.name in names:
+            names.update([each.name, *each.reads])
+    return [each for each in variables if each.name in names]
 
 
 def _fits(choice: Choice, chain: Choice) -> bool:

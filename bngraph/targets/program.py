@@ -5,14 +5,14 @@ is made once, and so is any expression that several assignments share.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import networkx as nx
 
 from bngraph.autodiff.formulas import as_mean
-from bngraph.graph.node import Axes, Node, apply, input_node, rebuild, walk
+from bngraph.graph.node import Axes, Node, apply, input_node, rebuild, substitute, walk
 from bngraph.targets.conditions import Modes
 from bngraph.targets.names import Namer
 
@@ -168,7 +168,7 @@ def _share(
     shared: Assignments = {}
 
     def set_aside(node: Node) -> None:
-        name = own_names.get(node) or namer.fresh(_describe(image[node]))
+        name = own_names.get(node) or namer.fresh(describe(image[node]))
         shared[name] = image[node]
         image[node], weight[node] = variable(name, node), 0
 
@@ -189,7 +189,7 @@ def _is_worth_a_name(node: Node) -> bool:
     return bool(node.args) and (len(parts) > 3 or any(part.axes for part in parts))
 
 
-def _describe(node: Node) -> str:
+def describe(node: Node) -> str:
     """A name for a value that the rule left unnamed."""
     parts = walk([node])
     words = [name.removesuffix("_data") for leaf in parts if (name := variable_name(leaf))]
@@ -233,3 +233,23 @@ def _link(modes: Sequence[Mode], assigned: list[Assignments]) -> list[Variable] 
     loads = [name for mode in modes for name in mode.loads]
     rank = {name: position for position, name in enumerate(dict.fromkeys([*loads, *variables]))}
     return [variables[name] for name in nx.lexicographical_topological_sort(order, rank.get)]
+
+
+def count_reads(variables: Iterable[Variable]) -> Counter[str | None]:
+    """How often each variable is read. The base of a power may be printed twice."""
+    values = [value for each in variables for value in each.cases]
+    parents = [node for value in values for node in walk([value])]
+    operands = [arg for node in parents for arg in node.args * (2 if node.op == "pow" else 1)]
+    return Counter(map(variable_name, (*values, *operands)))
+
+
+def inline(variables: Sequence[Variable], chosen: Sequence[Variable]) -> list[Variable]:
+    """Replaces the chosen variables, each of which is a single load, by their values."""
+    values = {variable(each.name, value): value for each in chosen for value in each.cases}
+    kept = [each for each in variables if each not in chosen]
+    for each in kept:
+        cases: dict[Node, Modes] = {}
+        for value, modes in zip(substitute(each.cases, values), each.cases.values(), strict=True):
+            cases[value] = cases.get(value, frozenset()) | modes
+        each.cases = cases
+    return kept

@@ -123,7 +123,8 @@ def _after(head: str, text: str, tail: str, room: int, may_break: bool = True) -
     first, *others = _cpp_lines(text, tail, room - len(head))
     options = [[head + first, *_indented(others, len(head))]]
     if may_break:
-        options.append([head.rstrip(), *_indented(_cpp_lines(text, tail, room - 4))])
+        below = [head.rstrip(), *_indented(_cpp_lines(text, tail, room - 4))]
+        options.insert(0 if head.endswith("= ") else 1, below)
     return min(options, key=lambda lines: (_overflow(lines, room), len(lines)))
 
 

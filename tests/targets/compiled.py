@@ -7,9 +7,11 @@ import numpy as np
 import bngraph as bg
 from bngraph.checker.paddle_rule.library import Library, Unit, build
 from bngraph.targets.paddle.entry import parse_entry
+from tests.targets.emitted import assert_close
 
 # A custom operator on eager tensors; a PIR program; one whose extents are all unknown.
 ROUTES = ("eager", "static", "dynamic")
+RENAMED = {"float": "float_value", "dtype": "dtype_value", "new": "new_value", "ε": "epsilon"}
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,8 @@ class Compiled:
     def _call(self, number, parameters, values, asked, route):
         tensors = [values[each.name] for each in parameters if each.is_tensor]
         tensors = [each if each is None else np.array(each, order="C") for each in tensors]
-        attributes = [
-            values[each.name] if each.name in values else _default(each)
-            for each in parameters
-            if not each.is_tensor
-        ]
+        values = {each.name: _default(each) for each in parameters if each.default} | values
+        attributes = [values[each.name] for each in parameters if not each.is_tensor]
         return self.library.call(number, tensors, [*attributes, *asked], route)
 
 
@@ -61,3 +60,22 @@ def compile_all(emissions, folder):
         units.append(Unit(source, functions, options.get("paddle_api", "pir")))
     library = Library(build(units, folder))
     return {key: Compiled(library, *each) for key, each in entries.items()}
+
+
+def check_operator(operator, call, route, tolerance=1e-11):
+    """A generated operator's forward, and then its gradients, against the NumPy back end."""
+    outputs, cotangents, grads, state = call.expected()
+    forward = operator.entry.forward
+    names = dict(zip(call.rule.signature.inputs, forward.tensors, strict=True))
+    values = {each.name: _default(each) for each in forward.parameters if each.default}
+    values |= zip(names.values(), call.arrays(), strict=True)
+    values |= {RENAMED.get(name, name): value for name, value in call.options.items()}
+    values["data_format"] = call.options.get("layout", "NCHW")
+    results = operator.forward(values, route)
+    assert_close(tuple(results.values())[: len(outputs)], outputs, tolerance)
+    assert_close({name: results.get(f"{name}_out", values[name]) for name in state}, state)
+    values |= results | dict(zip((f"{name}_grad" for name in results), cotangents, strict=False))
+    wanted = {f"{names[name]}_grad": grad for name, grad in grads.items()}
+    assert_close(operator.grad(values, route), wanted, tolerance)
+    for name in wanted if route == "eager" else ():
+        assert_close(operator.grad(values, wanted=[name]), {name: wanted[name]}, tolerance)

@@ -1,6 +1,7 @@
 """Imports emitted Python, and calls it on NumPy arrays whatever its framework."""
 
 import functools
+import sys
 import types
 
 import jax
@@ -18,7 +19,9 @@ TARGETS = ("numpy", "torch", "jax")
 @functools.cache
 def module_of(rule, target, **options):
     ((name, text),) = bg.emit(rule, to=target, **options).items()
-    module = types.ModuleType(name.removesuffix(".py"))
+    # torch.compile looks a function's module up by name.
+    module = types.ModuleType(f"emitted_{len(sys.modules)}")
+    sys.modules[module.__name__] = module
     exec(compile(text, name, "exec"), vars(module))
     return module
 

@@ -103,6 +103,12 @@ def either_order(x, *, squash_first=True):
     return (centred * squashed).sum("d")
 
 
+@bg.rule(x="n d", keep=bg.mask("n d"))
+def own_count(x, keep):
+    count = keep.sum("n") + 1
+    return bg.tanh(bg.where(keep, x, 0).sum("n") / count - x.mean("d")) * x
+
+
 @bg.rule(x="...")
 def gelu(x, *, approximate=False):
     if approximate:
@@ -128,15 +134,14 @@ class Call:
         return "-".join([self.rule.name, *(f"{k}={v}" for k, v in self.options.items())])
 
     def arrays(self):
-        rng, arrays = np.random.default_rng(1), []
-        for declared, shape in zip(self.rule.signature.inputs.values(), self.shapes, strict=True):
-            draw = {
-                "mask": lambda: rng.random(shape) < 0.7,
-                "state": lambda: rng.uniform(1, 2, shape),
-            }  # noqa: B023
-            array = draw.get(declared.role, lambda: rng.normal(0.2, 1.5, shape))()  # noqa: B023
-            arrays.append(None if shape is None else np.asarray(array))
-        return arrays
+        rng = np.random.default_rng(1)
+        draws = {
+            "mask": lambda shape: rng.random(shape) < 0.7,
+            "state": lambda shape: rng.uniform(1, 2, shape),
+            **dict.fromkeys(["data", "param"], lambda shape: rng.normal(0.2, 1.5, shape)),
+        }
+        pairs = zip(self.rule.signature.inputs.values(), self.shapes, strict=True)
+        return [None if shape is None else np.asarray(draws[e.role](shape)) for e, shape in pairs]
 
     def expected(self):
         """Outputs, cotangents, gradients and new state, from the NumPy back end."""
@@ -168,6 +173,7 @@ CALLS = [
     Call(with_ones, [(3, 1, 4), (1, 4), (3, 1)]),
     Call(straight_through, [(3, 4)]),
     *(Call(either_order, [(3, 4)], {"squash_first": first}) for first in (True, False)),
+    Call(own_count, [(3, 4), (3, 4)]),
     Call(gelu, [(3, 4)]),
     Call(gelu, [()], {"approximate": True}),
     Call(log_softmax, [(3, 4, 5)]),

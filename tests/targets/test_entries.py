@@ -71,7 +71,7 @@ def test_a_file_may_have_any_encoding(tmp_path, encoding):
 
 
 def test_the_backward_is_rewritten_in_the_output():
-    assert '//   dx = dy - exp(y) * sum(dy, "d")\n' in header(log_softmax, ENTRY)
+    assert '//   dx = dy - sum(dy, "d") * exp(y)\n' in header(log_softmax, ENTRY)
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,13 @@ import bngraph as bg
 from bngraph import rules
 from tests import references
 from tests.targets import own_rules
-from tests.targets.compiled import ROUTES, compile_all
+from tests.targets.compiled import ROUTES, check_operator, compile_all
 from tests.targets.emitted import assert_close
 from tests.targets.own_rules import CALLS, Call
 
 BUILT_IN = ("batch_norm", "layer_norm", "group_norm", "instance_norm", "softmax")
 SHIPPED = [getattr(rules, name) for name in rules.__all__ if name not in BUILT_IN]
 OWN = list(dict.fromkeys(call.rule for call in CALLS))
-RENAMED = {"float": "float_value", "dtype": "dtype_value", "new": "new_value", "ε": "epsilon"}
 
 
 def shipped_call(rule, switches, shape=(6, 4, 3, 5), layout=None):
@@ -57,33 +56,12 @@ def compiled(tmp_path_factory, full):
     return compile_all(emissions, tmp_path_factory.mktemp("paddle"))
 
 
-def check(operator, call, route):
-    outputs, cotangents, grads, state = call.expected()
-    names = dict(zip(call.rule.signature.inputs, operator.entry.forward.tensors, strict=True))
-    values = dict(zip(names.values(), call.arrays(), strict=True))
-    values |= {RENAMED.get(name, name): value for name, value in call.options.items()}
-    values["data_format"] = call.options.get("layout", "NCHW")
-    if call.rule is own_rules.transposed:
-        values["begin_norm_axis"] = 1
-    for each in operator.entry.forward.parameters:
-        if each.name not in values and each.default:
-            values[each.name] = {"true": 1, "false": 0}.get(each.default, each.default.strip('"'))
-    results = operator.forward(values, route)
-    assert_close(tuple(results.values())[: len(outputs)], outputs)
-    assert_close({name: results.get(f"{name}_out", values[name]) for name in state}, state)
-    values |= results | dict(zip((f"{name}_grad" for name in results), cotangents, strict=False))
-    wanted = {f"{names[name]}_grad": grad for name, grad in grads.items()}
-    assert_close(operator.grad(values, route), wanted)
-    for name in wanted if route == "eager" else ():
-        assert_close(operator.grad(values, wanted=[name]), {name: wanted[name]})
-
-
 @pytest.mark.parametrize("call", [*SHIPPED_CALLS, *CALLS], ids=str)
 def test_matches_the_numpy_back_end(compiled, call):
     for route in ROUTES:
-        check(compiled[call.rule, "pir", *fixed_options(call)], call, route)
+        check_operator(compiled[call.rule, "pir", *fixed_options(call)], call, route)
     if older := compiled.get((call.rule, "prim", *fixed_options(call))):
-        check(older, call, "eager")
+        check_operator(older, call, "eager")
 
 
 @pytest.mark.parametrize("route", ROUTES)

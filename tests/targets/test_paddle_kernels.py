@@ -124,24 +124,20 @@ def check(compiled, name, values, grads, routes=ROUTES, tolerance=1e-11):
             assert_close(rule.grad(values, wanted=subset), {k: grads[k] for k in subset}, tolerance)
 
 
-def batch_norm(shape, layout, flags, dtype=np.float64, has=(True, True)):
+def batch_norm(shape, layout, flags, dtype=np.float64, **replaced):
     channels = (shape[1 if layout == "NCHW" else -1],)
-    shapes = {"x": shape, "mean": channels, "variance": channels}
-    inputs = draw(
-        shapes | {"scale": channels if has[0] else None, "bias": channels if has[1] else None},
-        dtype,
-    )
+    shapes = {"x": shape} | dict.fromkeys(["mean", "variance", "scale", "bias"], channels)
+    inputs = draw(shapes, dtype) | replaced
     inputs["variance"] = np.abs(inputs["variance"])
     attributes = {"is_test": flags[0], "momentum": 0.75, "epsilon": EPSILON, "data_format": layout}
     attributes |= dict(zip(FLAGS[1:], flags[1:], strict=True))
-    results = ("out", "mean_out", "variance_out")
     is_frozen = flags[1] or (flags[0] and not flags[2])
     saved = ("saved_mean", "saved_variance")
-    values, grads = kernel("batch_norm", inputs, attributes, results + saved * (not is_frozen))
+    results = ("out", "mean_out", "variance_out", *saved * (not is_frozen))
+    values, grads = kernel("batch_norm", inputs, attributes, results)
     # With running statistics the saved pair is uninitialised.
-    return dict.fromkeys(saved, np.full(channels, np.nan, dtype)) | values | {
-        "reserve_space": None
-    }, grads
+    unset = dict.fromkeys(saved, np.full(channels, np.nan, dtype))
+    return {"reserve_space": None, **unset, **values}, grads
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
@@ -157,10 +153,13 @@ def test_batch_norm(compiled, flags, shape, layout):
     check(compiled, "batch_norm", values, grads)
 
 
-@pytest.mark.parametrize("has", [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("absent", [("scale",), ("bias",), ("scale", "bias")], ids=str)
 @pytest.mark.parametrize("is_test", [False, True])
-def test_batch_norm_without_scale_or_bias(compiled, is_test, has):
-    check(compiled, "batch_norm", *batch_norm(SHAPES[2], "NHWC", (is_test, False, False), has=has))
+def test_batch_norm_without_scale_or_bias(compiled, is_test, absent):
+    neutral = {name: np.full(4, float(name == "scale")) for name in absent}
+    values, grads = batch_norm(SHAPES[2], "NHWC", (is_test, False, False), **neutral)
+    grads = {name: grad for name, grad in grads.items() if name[:-5] not in absent}
+    check(compiled, "batch_norm", values | dict.fromkeys(absent), grads)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -259,7 +258,7 @@ def test_softmax_and_log_softmax_on_every_axis(compiled, name, shape):
     [
         ("logsumexp", {"axis": (0, -1), "keepdim": False, "reduce_all": False}),
         ("logsumexp", {"axis": (1,), "keepdim": True, "reduce_all": False}),
-        ("logsumexp", {"axis": (1,), "keepdim": False, "reduce_all": True}),
+        ("logsumexp", {"axis": (), "keepdim": False, "reduce_all": True}),
         ("maxout", {"groups": 3, "axis": 1}),
         ("maxout", {"groups": 2, "axis": -1}),
         ("hardsigmoid", {"slope": 0.25, "offset": 0.5}),

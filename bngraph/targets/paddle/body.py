@@ -1,31 +1,33 @@
 """What the grad rule and the forward decomposition have in common."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from bngraph.errors import OptionError
-from bngraph.graph.node import Node, substitute, walk
+from bngraph.graph.node import Node, walk
 from bngraph.graph.patterns import Item, Pattern
 from bngraph.targets.blocks import Arranger
 from bngraph.targets.conditions import Conditions
 from bngraph.targets.frame import pattern_of
-from bngraph.targets.names import axis_word, identifiers_in, listing
+from bngraph.targets.names import axis_word, listing
 from bngraph.targets.paddle.attributes import INTEGERS, is_number, no_attribute
 from bngraph.targets.paddle.entry import Parameter
 from bngraph.targets.paddle.geometry import Geometry
 from bngraph.targets.paddle.operator import Meaning, Operator
-from bngraph.targets.paddle.positions import Definitions, Holder, Positions
+from bngraph.targets.paddle.positions import Holder, Positions
 from bngraph.targets.paddle.printer import Argument, PirPrinter, PrimPrinter
 from bngraph.targets.paddle.syntax import (
     LOGIC,
+    Definitions,
     conditional,
     cpp_identifier,
     cpp_namer,
     declaration,
     enforcement,
+    live_definitions,
     value_text,
 )
-from bngraph.targets.program import Mode, Variable, load, loaded_name, merge, variable_name
+from bngraph.targets.program import Mode, Variable, count_reads, inline, load, loaded_name, merge
 from bngraph.targets.wrapping import CPP_WIDTH
 
 PRINTERS = {printer.api: printer for printer in (PirPrinter, PrimPrinter)}
@@ -44,39 +46,42 @@ class Body:
     ) -> None:
         self.operator, self.layer, self.entry = operator, operator.layer, operator.entry
         self.parameters, self.meanings = parameters, meanings
-        public = cpp_namer()
-        own = [*(each.name for each in parameters), *pointers]
-        public.claim(own)
-        self.names = {name: public[name] for name in own}
+        public, theirs = cpp_namer(), [*(each.name for each in parameters), *pointers]
+        public.claim(theirs)
+        self.names = {name: public[name] for name in theirs}
         # A parameter may hide the primitive `scale`, as in Paddle's own rules; a local may not.
         self.namer = cpp_namer("scale")
         self.namer.taken |= public.taken
+        # The options that no attribute gives, with the values that they are fixed at.
         self.constants: dict[str, str] = {}
-        attributes, signature = operator.attributes, self.layer.signature
-        self._switch_definitions = Definitions()
-        settings = [
-            {self.names[k]: v for k, v in attributes.setting(each).items()}
-            for each in self.layer.settings
-        ]
-        self.conditions = Conditions(settings, LOGIC)
-        if (modes := self.layer.modes_reading_state()) and self.conditions.is_compound(modes):
-            name = self.namer.fresh("use_running_stats")
-            self._switch_definitions[name] = [
-                f"const bool {name} = {self.conditions.abbreviate(name, modes)};"
-            ]
-        self._part_definitions = Definitions()
+        self.modes: list[Mode] = []
+        self._locals: dict[str, str] = {}
+        self._definitions = Definitions()
+        self._anchor: Variable | None = None
+        self.conditions = self._conditions()
         self.positions = Positions(
-            signature,
-            self.layer.options.layout,
-            attributes,
-            self._holders(),
-            self.names,
-            self.namer,
+            self.layer, operator.attributes, self._holders(), self.names, self.namer
         )
         self.printer = PRINTERS[api](Geometry(self.positions, self._part_sizes, self.namer))
         self.arranger = Arranger(self.conditions, self.printer.code, conditional, CPP_WIDTH)
-        self.modes: list[Mode] = []
-        self._locals: dict[str, str] = {}
+
+    def _conditions(self) -> Conditions:
+        settings = map(self.operator.attributes.setting, self.layer.settings)
+        renamed = [{self.names[name]: value for name, value in each.items()} for each in settings]
+        conditions, frozen = Conditions(renamed, LOGIC), self.layer.modes_reading_state()
+        if conditions.is_compound(frozen):
+            name = self.namer.fresh("use_running_stats")
+            test = conditions.abbreviate(name, frozen)
+            self._definitions[name] = [f"const bool {name} = {test};"]
+        return conditions
+
+    @cached_property
+    def _leading(self) -> str:
+        """A tensor in the precision of the rule's results."""
+        cotangents = [name for name, each in self.meanings.items() if each.kind == "cotangent"]
+        inputs = [k for k, v in self.meanings.items() if v == Meaning("input", self.layer.leading)]
+        required = (self.names[n] for n in (*cotangents, *inputs) if n not in self.entry.optional)
+        return next(required, self.positions.reference.name)
 
     def local(self, name: str) -> str:
         """The variable for one of the rule's names, which a parameter may have too."""
@@ -128,7 +133,7 @@ class Body:
             for axis, size in sizes.items():
                 sizes[axis] = self.namer[f"{axis_word(axis)} in use"]
                 text = conditional(self.conditions.test(modes), size, "1") if modes else "1"
-                self._part_definitions[sizes[axis]] = [f"const int64_t {sizes[axis]} = {text};"]
+                self._definitions[sizes[axis]] = [f"const int64_t {sizes[axis]} = {text};"]
         return [sizes.get(axis) for axis in item]
 
     def _float(self, name: str) -> str:
@@ -148,34 +153,33 @@ class Body:
         tensors: Mapping[Node, tuple[str, str]],
     ) -> None:
         """`tensors` has the parameter that holds each value, and the rule's name for the value."""
-        trace, given, loads = self.layer.traces[len(self.modes)], {}, {}
-        arguments = {
-            node: (name, self._argument(tensor, node)) for node, (tensor, name) in tensors.items()
-        }
+        trace = self.layer.traces[len(self.modes)]
+        arguments = {n: (name, self._argument(tensor, n)) for n, (tensor, name) in tensors.items()}
         for name in self.operator.absent_parameters():
-            arguments[trace.inputs[name]] = (
-                name,
-                Argument(None, absent=self.layer.signature.inputs[name].init),
-            )
+            constant = value_text(self.layer.signature.inputs[name].init or 0)
+            arguments[trace.inputs[name]] = name, Argument(constant)
         read = walk(results.values(), stop=arguments)
-        arguments |= {
-            n: (name, Argument(self._float(name))) for name, n in trace.floats.items() if n in read
-        }
+        for name in (name for name, node in trace.floats.items() if node in read):
+            arguments[trace.floats[name]] = name, Argument(self._float(name))
+        given, loads = {}, {}
         for node, (name, argument) in arguments.items():
-            key = argument.text or name
             given[node] = self.local(name)
-            loads[given[node]] = load(key, node)
-            self.printer.arguments[key, node.axes] = argument
+            loads[given[node]] = load(argument.text, node)
+            self.printer.arguments[argument.text, node.axes] = argument
         sizes = [node for node in read if node.op == "size"]
         for node in sizes:
-            words = "_".join(map(axis_word, self.positions.frame.sorted(node.attr)))
-            names = (name for name, each in named.items() if each is node)
-            given[node] = self.local(next(names, f"count {words}" if len(sizes) > 1 else "count"))
+            given[node] = self.local(self._size_name(node, named, is_only=len(sizes) == 1))
             loads[given[node]] = node
-        names = {
-            self.local(name): node for name, node in named.items() if node.args or node in given
-        }
+        names = {self.local(k): node for k, node in named.items() if node.args or node in given}
         self.modes.append(Mode(results, names, given, loads))
+
+    def _size_name(self, size: Node, named: Mapping[str, Node], is_only: bool) -> str:
+        if own := [name for name, node in named.items() if node is size]:
+            return own[0]
+        if is_only and not any("count" in values for values in self.operator.values):
+            return "count"
+        # None of the rule's names has a space.
+        return " ".join(["count", *map(axis_word, self.positions.frame.sorted(size.attr))])
 
     def _argument(self, tensor: str, node: Node) -> Argument:
         meaning, optional = self.meanings[tensor], tensor in self.entry.optional
@@ -189,41 +193,30 @@ class Body:
     def merge(self, results_are_read: bool) -> list[Variable]:
         variables = merge(self.modes, self.namer, results_are_read)
         goals = {goal for mode in self.modes for goal in mode.results}
-        uses = Counter(
-            variable_name(node)
-            for each in variables
-            for value in each.cases
-            for node in [
-                value,
-                *(
-                    arg
-                    for parent in walk([value])
-                    for arg in parent.args * (1 + (parent.op == "pow"))
-                ),
-            ]
-        )
-        inlined = {
-            each.name: each
-            for each in variables
-            if uses[each.name] == 1 and each.name not in goals and self._is_brief(each)
-        }
-        variables = [each for each in variables if each.name not in inlined]
-        for each in variables:
-            leaves = [leaf for leaf in walk(each.cases) if variable_name(leaf) in inlined]
-            values = {leaf: next(iter(inlined[variable_name(leaf) or ""].cases)) for leaf in leaves}
-            each.cases = dict(zip(substitute(each.cases, values), each.cases.values(), strict=True))
+        others = [each for each in variables if each.name not in goals]
+        self._anchor = next(filter(self._has_working_dtype, others), None)
+        uses = count_reads(variables)
+        brief = [e for e in others if e is not self._anchor and self._is_brief(e, uses[e.name])]
+        variables = inline(variables, brief)
         self.printer.note_shapes(variables)
-        return variables
+        return [each for each in variables if each is not self._anchor]
 
-    def _is_brief(self, variable: Variable) -> bool:
+    def _has_working_dtype(self, variable: Variable) -> bool:
+        """Whether it is just the leading tensor widened, in every mode."""
+        texts = {self.printer.code(value) for value in variable.cases if loaded_name(value)}
+        is_plain = texts == {self.printer.widened(self._leading)} and len(variable.cases) == 1
+        return is_plain and variable.modes == self.conditions.all
+
+    def _is_brief(self, variable: Variable, uses: int) -> bool:
         """A load whose name would add nothing."""
         value, *others = variable.cases
         if others or not (name := loaded_name(value)):
             return False
         argument = self.printer.arguments[name, value.axes]
-        is_conditional = argument.optional and argument.absent is not None
+        if argument.pattern is None:
+            return True
         is_named = not variable.name.endswith("_data") and variable.modes == self.conditions.all
-        return not is_conditional and not (is_named and argument.pattern)
+        return uses == 1 and argument.absent is None and not is_named
 
     def declarations(self) -> list[str]:
         return [
@@ -240,23 +233,9 @@ class Body:
                 lines += enforcement(LOGIC.among(name, values), message)
         return lines
 
-    def with_prologue(self, checks: list[str], lines: Iterable[str]) -> list[str]:
-        """Adds the definitions that `lines` use."""
-        leading = next(
-            (k for k, v in self.meanings.items() if v == Meaning("input", self.layer.leading)), None
-        )
-        leading = leading or next(k for k, v in self.meanings.items() if v.kind == "cotangent")
-        tensor = self.names[leading] + ".get()" * (leading in self.entry.optional)
-        definitions = {
-            **self._switch_definitions,
-            **self._part_definitions,
-            **self.printer.definitions(tensor),
-        }
-        body, prologue = list(lines), list[str]()
-        used = identifiers_in("\n".join(body))
-        for name, definition in reversed(definitions.items()):
-            if name in used:
-                prologue[:0] = definition
-                used |= identifiers_in("\n".join(line for line in definition if "//" not in line))
-        head = [*checks, *prologue]
-        return [*head, *[""] * bool(head), *body]
+    def with_prologue(self, checks: list[str], body: list[str]) -> list[str]:
+        """Adds the definitions that `body` uses."""
+        precision = self.printer.precision(self._leading, self._anchor and self._anchor.name)
+        definitions = self._definitions | precision | self.printer.definitions()
+        prologue = [*checks, *live_definitions(definitions, body)]
+        return [*prologue, *[""] * bool(prologue), *body]

@@ -1,7 +1,7 @@
 """Writes the forward of a generated operator in primitives."""
 
 from bngraph.graph.node import Node, apply, size
-from bngraph.targets.blocks import Block, Statement, alternatives
+from bngraph.targets.blocks import Block, Statement
 from bngraph.targets.layer import reduced_axes
 from bngraph.targets.paddle.body import Body
 from bngraph.targets.paddle.entry import Forward
@@ -47,20 +47,17 @@ class Decomposition(Body):
         block: Block = self.arranger.by_mode(self.merge(results_are_read=True))
         returned = []
         for name in self.results:
-            returned.append(self.namer.fresh(name))
-            choice = alternatives(
-                (frozenset([mode]), Statement(returned[-1], self._result(name, mode)))
-                for mode in range(len(self.modes))
-            )
-            block += self.arranger.choose(choice)
-        several = len(returned) > 1
-        block.append(
-            Statement(
-                "",
-                f"return {'std::make_tuple({})'.format(', '.join(returned)) if several else returned[0]}",
-            )
-        )
-        result = f"std::tuple<{', '.join(['Tensor'] * len(returned))}>" if several else "Tensor"
+            texts = [self._result(name, mode) for mode in range(len(self.modes))]
+            if len(set(texts)) == 1 and (texts[0].isidentifier() or len(self.results) == 1):
+                returned.append(texts[0])
+            else:
+                returned.append(self.namer.fresh(name))
+                block += self.arranger.per_mode([Statement(returned[-1], text) for text in texts])
+        result, value = "Tensor", ", ".join(returned)
+        if len(returned) > 1:
+            result = f"std::tuple<{', '.join([result] * len(returned))}>"
+            value = f"std::make_tuple({value})"
+        block.append(Statement("", f"return {value}"))
         body = self.with_prologue(self.switch_checks(), render(block))
         definition = function(result, f"{self.forward.name}_decomp", self.declarations(), body)
         return [*comment(self.layer.summary), *definition]

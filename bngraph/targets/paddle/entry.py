@@ -126,15 +126,20 @@ def _split_entries(text: str) -> Iterator[list[Field]]:
         found = _KEY.fullmatch(line)
         if not found or not (found["key"] in _FIELDS or len(found["indent"]) == depth):
             if fields:
-                fields[-1][1].append(f"  {line.strip()}")
+                is_nested = found and fields[-1][1][0].endswith(":")
+                fields[-1][1].append(f"  {_spaced(found) if found and is_nested else line.strip()}")
             continue
         if fields and (found["dash"] or found["key"] in dict(fields)):
             yield fields
             fields = []
         depth = len(found["indent"])
-        fields.append((found["key"], [f"{found['key']} : {found['value'].strip()}".strip()]))
+        fields.append((found["key"], [_spaced(found)]))
     if fields:
         yield fields
+
+
+def _spaced(found: re.Match[str]) -> str:
+    return f"{found['key']} : {found['value'].strip()}".strip()
 
 
 def _pasted_lines(text: str) -> list[str]:

@@ -1,14 +1,16 @@
 """The shapes and lists of dimensions that an emitted rule works out before its arithmetic."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+import sympy
 
 from bngraph.errors import OptionError
 from bngraph.graph.node import Axes
 from bngraph.graph.patterns import Item, Pattern
 from bngraph.targets.frame import Index, index_text, span_of, width_of
 from bngraph.targets.names import Namer, axis_word
-from bngraph.targets.paddle.positions import Definitions, Positions
-from bngraph.targets.paddle.syntax import conditional, indented
+from bngraph.targets.paddle.positions import Positions
+from bngraph.targets.paddle.syntax import TEXT_WIDTH, Definitions, conditional, indented
 
 _LONGS = "std::vector<int64_t>"
 
@@ -35,6 +37,8 @@ class Geometry:
         self._lists: dict[tuple[str, ...], str] = {}
         self._shapes: dict[Axes, str] = {}
         self._vectors = Definitions()
+        # The vectors that one loop fills: each one's declaration, test and statement.
+        self._filled: dict[str, tuple[str, str, str]] = {}
 
     def _read_first_input(self) -> None:
         positions, reference = self.positions, self.positions.reference.name
@@ -50,58 +54,44 @@ class Geometry:
 
     def _split(self, item: Item, reference: str) -> None:
         start, sizes = self.positions.start(item[0]), self._part_sizes(item)
-        length = self._namer.fresh(f"{'_'.join(map(axis_word, item))}_size")
-        known = _product(size for size in sizes if size)
-        parts = [
-            size or conditional(f"{length} < 0", "-1", f"{length} / {known}") for size in sizes
-        ]
+        length = self._fresh("{}_size", item)
+        *leading, last = (size or _quotient(length, _product(sizes)) for size in sizes)
+        inserted = leading[0] if len(leading) == 1 else _braced(leading)
         self._edits += [
             f"const int64_t {length} = dims[{start}];",
-            f"dims[{start}] = {parts[-1]};",
-            f"dims.insert(dims.begin() + {start}, {parts[0] if len(parts) == 2 else _braced(parts[:-1])});",
+            f"dims[{start}] = {last};",
+            f"dims.insert(dims.begin() + {start}, {inserted});",
         ]
         index = start + "".join(self._shifts).replace("(i ", f"({start} ")
-        self._add_extent(
-            item[sizes.index(None)], f"get_slice<T>(shape64<T>({reference}), {index})", known
-        )
-        self._shifts.append(f" - {f'{len(item) - 1} * ' * (len(item) > 2)}(i > {start})")
+        self._add_extent(item[sizes.index(None)], _length(reference, index), _product(sizes))
+        self._shifts += [f" - (i > {start})"] * len(leading)
 
     def _add_extent(self, axis: str, length: str, divisor: str = "") -> None:
         body = [f"return {length};"]
         if divisor:
             # Paddle divides integers as floats.
+            quotient = f"length / full<T>({{1}}, {divisor}, length.dtype())"
             body = [
                 f"const Tensor length = cast<T>({length}, DataType::FLOAT64);",
-                f"return cast<T>(length / full<T>({{1}}, {divisor}, length.dtype()), DataType::INT64);",
+                f"return cast<T>({quotient}, DataType::INT64);",
             ]
-        self._extents += [f"if ({self.positions.has([axis])}) {{", *indented(body), "}"]
+        self._extents += _guarded(self.positions.has([axis]), body)
 
     def _read_other_axis(self, axis: str) -> None:
         tensor, item, index = self._source(axis)
-        start = index_text(index)
-        if axis in self.positions.widths:
-            offset = index - span_of(axis, self.frame.order, self.positions.widths)[0]
-            end = index_text(index + self.positions.widths[axis])
-            self._edits += [
-                f"for (int64_t i = {start}; i < {end}; ++i) {{",
-                f"  dims.push_back({tensor}.dims()[i]);",
-                "}",
-            ]
-            self._add_extent(
-                axis, f"get_slice<T>(shape64<T>({tensor}), i + ({index_text(offset)}))"
-            )
-            return
-        length, sizes = (
-            f"{tensor}.dims()[{start}]",
-            self._part_sizes(item) if len(item) > 1 else [None],
-        )
-        if size := sizes[item.index(axis)]:
+        start, widths = index_text(index), self.positions.widths
+        sizes = self._part_sizes(item) if len(item) > 1 else [None]
+        if axis in widths:
+            loop = f"for (int64_t i = {start}; i < {index_text(index + widths[axis])}; ++i) {{"
+            self._edits += [loop, f"  dims.push_back({tensor}.dims()[i]);", "}"]
+            offset = index - span_of(axis, self.frame.order, widths)[0]
+            self._add_extent(axis, _length(tensor, index_text(sympy.Symbol("i") + offset)))
+        elif size := sizes[item.index(axis)]:
             self._edits.append(f"dims.push_back({size});")
-            return
-        known = _product(size for size in sizes if size)
-        extent = conditional(f"{length} < 0", "-1", f"{length} / {known}") if known else length
-        self._edits.append(f"dims.push_back({extent});")
-        self._add_extent(axis, f"get_slice<T>(shape64<T>({tensor}), {start})", known)
+        else:
+            extent = _quotient(f"{tensor}.dims()[{start}]", _product(sizes))
+            self._edits.append(f"dims.push_back({extent});")
+            self._add_extent(axis, _length(tensor, start), _product(sizes))
 
     def _source(self, axis: str) -> tuple[str, Item, Index]:
         """A required tensor that has an axis, the item that it is in, and that item's position."""
@@ -120,51 +110,31 @@ class Geometry:
             )
         return min(found, key=lambda source: len(source[1]))
 
-    def _words(self, axes: Iterable[str]) -> str:
-        return "_".join(map(axis_word, axes)) or "none"
+    def _fresh(self, form: str, axes: Iterable[str]) -> str:
+        return self._namer.fresh(form.format("_".join(map(axis_word, axes)) or "none"))
+
+    def _are_fixed(self, axes: Sequence[str]) -> bool:
+        """Whether each has one dimension, whose position has a short expression."""
+        return self.positions.rest not in axes and all(map(self.positions.is_single, axes))
 
     def dimensions(self, axes: Axes) -> str:
         """A list of the frame's dimensions that `axes` have, in order."""
         return self.ordered_dimensions(self.frame.sorted(axes))
 
     def ordered_dimensions(self, axes: tuple[str, ...]) -> str:
-        if axes not in self._lists:
-            parts = [] if self._is_simple(axes) else [self._part(axis) for axis in axes]
-            name = self._lists[axes] = self._namer.fresh(f"{self._words(axes)}_axes")
-            self._vectors[name] = list(self._list_lines(name, axes, parts))
-        return self._lists[axes]
-
-    def _is_simple(self, axes: tuple[str, ...]) -> bool:
-        return all(map(self.positions.is_single, axes)) or axes == self.frame.sorted(axes)
-
-    def _part(self, axis: str) -> str:
-        return (
-            self.positions.start(axis)
-            if self.positions.is_single(axis)
-            else self.ordered_dimensions((axis,))
-        )
-
-    def _list_lines(self, name: str, axes: tuple[str, ...], parts: Sequence[str]) -> Iterator[str]:
-        is_moving = len(axes) > 1 and (
-            len(self.positions.frames) > 1 or self.positions.attributes.position
-        )
-        if (
-            all(map(self.positions.is_single, axes))
-            and self.positions.rest not in axes
-            and not is_moving
-        ):
-            yield f"const {_LONGS} {name} = {_braced(map(self.positions.start, axes))};"
-            return
-        yield f"{_LONGS} {name};"
-        if not parts:
-            yield from _for_each(self.positions.has(axes), f"{name}.push_back(i);")
-        for axis, part in zip(axes, parts, strict=False):
-            is_single = self.positions.is_single(axis)
-            yield (
-                f"{name}.push_back({part});"
-                if is_single
-                else f"for (int64_t i : {part}) {name}.push_back(i);"
-            )
+        if axes in self._lists:
+            return self._lists[axes]
+        name = self._lists[axes] = self._fresh("{}_axes", axes)
+        if self._are_fixed(axes) and (len(axes) == 1 or not self.positions.is_movable):
+            starts = _braced(map(self.positions.start, axes))
+            self._vectors[name] = [f"const {_LONGS} {name} = {starts};"]
+        elif axes == self.frame.sorted(axes):
+            self._filled[name] = name, self.positions.has(axes), f"{name}.push_back(i);"
+        else:
+            parts = [self.ordered_dimensions((axis,)) for axis in axes]
+            appends = [f"for (int64_t i : {part}) {name}.push_back(i);" for part in parts]
+            self._vectors[name] = [f"{_LONGS} {name};", *appends]
+        return name
 
     def shape(self, axes: Axes) -> str:
         """The frame's extents, with ones where a value lacks the axis."""
@@ -172,15 +142,13 @@ class Geometry:
             return "dims"
         if axes not in self._shapes:
             own = self.frame.sorted(axes)
-            name = self._shapes[axes] = self._namer.fresh(f"per_{self._words(own)}")
-            lines = [f"{_LONGS} {name}(rank, 1);"]
-            if self.positions.rest not in own and all(map(self.positions.is_single, own)):
-                lines += [
-                    f"{name}[{start}] = dims[{start}];" for start in map(self.positions.start, own)
-                ]
+            name = self._shapes[axes] = self._fresh("per_{}", own)
+            if self._are_fixed(own):
+                copies = [f"{name}[{i}] = dims[{i}];" for i in map(self.positions.start, own)]
+                self._vectors[name] = [f"{_LONGS} {name}(rank, 1);", *copies]
             else:
-                lines += _for_each(self.positions.has(own), f"{name}[i] = dims[i];")
-            self._vectors[name] = lines
+                test = self.positions.has(own)
+                self._filled[name] = f"{name}(rank, 1)", test, f"{name}[i] = dims[i];"
         return self._shapes[axes]
 
     def along(self, axis: str, convert: Callable[[str], str]) -> str:
@@ -196,33 +164,61 @@ class Geometry:
         return name
 
     def is_vector(self, pattern: Pattern) -> bool:
-        return len(pattern.items) == 1 and all(map(self.positions.is_single, pattern.axes))
+        return len(pattern.items) == 1 and self._are_fixed(pattern.axes)
 
     def definitions(self) -> Definitions:
         """Call this last."""
-        reference = self.positions.reference.name
-        length = f"get_slice<T>(shape64<T>({reference}), i{''.join(self._shifts)})"
-        extent = [f"auto extent = [&](int64_t i) {{ return {length}; }};"]
-        if self._extents or len(extent[0]) > 78:
-            extent = [
-                "auto extent = [&](int64_t i) {",
-                *indented([*self._extents, f"return {length};"]),
-                "};",
-            ]
-        dims = [f"{'const ' * (not self._edits)}{_LONGS} dims = {reference}.shape();", *self._edits]
-        return {**self.positions.definitions, "dims": dims, **self._vectors, "extent": extent}
+        dims = f"{_LONGS} dims = {self.positions.reference.name}.shape();"
+        return {
+            **self.positions.definitions,
+            "dims": [dims, *self._edits] if self._edits else [f"const {dims}"],
+            " ".join(self._filled): self._filling_loop(),
+            **self._vectors,
+            "extent": self._extent_function(),
+        }
+
+    def _filling_loop(self) -> list[str]:
+        declarations = ", ".join(declaration for declaration, _, _ in self._filled.values())
+        by_test: dict[str, list[str]] = {}
+        for _, test, statement in self._filled.values():
+            by_test.setdefault(test, []).append(statement)
+        body = [line for test, own in by_test.items() for line in _guarded(test, own)]
+        return [
+            f"{_LONGS} {declarations};",
+            "for (int64_t i = 0; i < rank; ++i) {",
+            *indented(body),
+            "}",
+        ]
+
+    def _extent_function(self) -> list[str]:
+        head = "auto extent = [&](int64_t i) {"
+        last = f"return {_length(self.positions.reference.name, 'i' + ''.join(self._shifts))};"
+        if not self._extents and len(one_line := f"{head} {last} }};") <= TEXT_WIDTH + 1:
+            return [one_line]
+        known = "if (dims[i] >= 0) return full<T>({1}, dims[i], DataType::INT64);"
+        return [head, *indented([*[known] * bool(self._edits), *self._extents, last]), "};"]
 
 
-def _product(factors: Iterable[str]) -> str:
-    listed = list(factors)
+def _length(tensor: str, index: str) -> str:
+    return f"get_slice<T>(shape64<T>({tensor}), {index})"
+
+
+def _product(factors: Iterable[str | None]) -> str:
+    listed = list(filter(None, factors))
     return f"({' * '.join(listed)})" if len(listed) > 1 else "".join(listed)
+
+
+def _quotient(length: str, divisor: str) -> str:
+    return conditional(f"{length} < 0", "-1", f"{length} / {divisor}") if divisor else length
 
 
 def _braced(items: Iterable[str]) -> str:
     return f"{{{', '.join(items)}}}"
 
 
-def _for_each(test: str, statement: str) -> list[str]:
+def _guarded(test: str, statements: list[str]) -> list[str]:
     if not test:
-        return [f"for (int64_t i = 0; i < rank; ++i) {statement}"]
-    return ["for (int64_t i = 0; i < rank; ++i) {", f"  if ({test}) {statement}", "}"]
+        return statements
+    if len(statements) == 1 and len(test + statements[0]) < TEXT_WIDTH - 8:
+        return [f"if ({test}) {statements[0]}"]
+    return [f"if ({test}) {{", *indented(statements), "}"]

@@ -53,12 +53,11 @@ class GradRule(Body):
 
     def _name_of(self, node: Node, mode: int) -> str:
         """The rule's name for a value. For state that stands in for a statistic, the latter's."""
-        cotangents = self.layer.cotangent_nodes(mode)
-        names = [
-            n for n, each in {**cotangents, **self.operator.values[mode]}.items() if each is node
-        ]
+        values = self.layer.cotangent_nodes(mode) | self.operator.values[mode]
+        names = [name for name, each in values.items() if each is node]
         computed = {n for values in self.operator.values for n, each in values.items() if each.args}
-        return next((name for name in names if name in computed), names[0] if names else "updated")
+        preferred = [name for name in names if name in computed]
+        return [*preferred, *names, f"{self.plans[mode].tensors[node]} data"][0]
 
     def lines(self) -> list[str]:
         variables = self.merge(results_are_read=False)

@@ -22,6 +22,17 @@ _SHARED = {
           return transpose<T>(gather(t, from, {}), order);
         };
     """,
+    "select": """
+        // where does not broadcast.
+        auto select = [&](const Tensor& test,
+                          const Tensor& if_true,
+                          const Tensor& if_false,
+                          const std::vector<int64_t>& shape) {
+          return where<T>(broadcast(test, shape),
+                          broadcast(if_true, shape),
+                          broadcast(if_false, shape));
+        };
+    """,
     "sum_over": _OVER.format(name="sum", arguments="dtype, true"),
     "max_over": _OVER.format(name="max", arguments="true"),
 }
@@ -53,14 +64,17 @@ _PIR = {
     """,
     "broadcast": """
         auto broadcast = [&](const Tensor& t, const std::vector<int64_t>& shape) {
-          return has_dynamic_shape(shape) ? backend::expand<T>(t, shape_tensor(shape))
-                                          : expand<T>(t, shape);
+          if (has_dynamic_shape(shape)) {
+            return backend::expand<T>(t, shape_tensor(shape));
+          }
+          return t.shape() == shape ? t : expand<T>(t, shape);
         };
     """,
     "like": """
         auto like = [&](const Tensor& t, const Tensor& to) {
-          return has_dynamic_shape(to.shape()) ? backend::reshape<T>(t, shape64<T>(to))
-                                               : reshape<T>(t, to.shape());
+          return has_dynamic_shape(to.shape())
+                     ? backend::reshape<T>(t, shape64<T>(to))
+                     : reshape<T>(t, to.shape());
         };
     """,
     "count_of": """
@@ -85,7 +99,8 @@ _PIR = {
       for (int64_t i : axes) {
         const bool joins = std::count(merged.begin(), merged.end(), i) > 0;
         if (is_dynamic) {
-          Tensor length = dims[i] < 0 ? extent(i) : full<T>({1}, dims[i], DataType::INT64);
+          const Tensor length =
+              dims[i] < 0 ? extent(i) : full<T>({1}, dims[i], DataType::INT64);
           if (joins) {
             extents.back() = extents.back() * length;
           } else {
@@ -114,6 +129,11 @@ _PRIM = {
         auto spread = [&](const Tensor& t, const std::vector<int64_t>& shape) {
           const bool is_mask = t.dtype() == DataType::BOOL;
           return reshape<T>(is_mask ? t : as_type(t, dtype), shape);
+        };
+    """,
+    "broadcast": """
+        auto broadcast = [&](const Tensor& t, const std::vector<int64_t>& shape) {
+          return t.shape() == shape ? t : expand<T>(t, shape);
         };
     """,
     "count_of": """

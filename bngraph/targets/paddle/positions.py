@@ -18,12 +18,10 @@ from bngraph.targets.frame import (
     span_of,
     width_of,
 )
+from bngraph.targets.layer import Layer
 from bngraph.targets.names import Namer, axis_word
 from bngraph.targets.paddle.attributes import LISTS, Attributes
-from bngraph.targets.paddle.syntax import LOGIC, conditional
-
-# C++ definitions by the name that they define, each after those that it uses.
-Definitions = dict[str, list[str]]
+from bngraph.targets.paddle.syntax import LOGIC, Definitions, conditional
 
 
 @dataclass(frozen=True)
@@ -58,17 +56,18 @@ class Positions:
 
     def __init__(
         self,
-        signature: Signature,
-        layout: Layout,
+        layer: Layer,
         attributes: Attributes,
         holders: Sequence[Holder],
         names: Mapping[str, str],
         namer: Namer,
     ) -> None:
+        signature, layout = layer.signature, layer.options.layout
         self.signature, self.attributes = signature, attributes
         self.reference, self.holders, self._names, self._namer = holders[0], holders, names, namer
         self.frames = both_layouts(signature) if attributes.layout else [Frame(signature, layout)]
         self.frame, self.definitions = self.frames[0], Definitions()
+        self.is_movable = len(self.frames) > 1 or attributes.position is not None
         self._check_attributes()
         is_direct = self.frame.is_direct(signature.first.pattern)
         self.x_rank = sympy.Symbol("rank" if is_direct else "x_rank")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from bngraph.autodiff import Derivative
-from bngraph.targets.blocks import Block
 from bngraph.targets.layer import differentiable_form
 from bngraph.targets.program import filled
 from bngraph.targets.python.backward import Backward, Linear
@@ -47,12 +46,8 @@ class Jvp(Linear):
 
     def write(self) -> list[str]:
         dtype = self.module.own("result_dtype")
-        block: Block = self.arranger.by_mode(self.merge())
-        for goal in self.goals:
-            block += self.by_mode(
-                (index, self.output(goal, mode.results[goal], dtype))
-                for index, mode in enumerate(self.modes)
-            )
+        block = self.arranger.by_mode(self.merge())
+        block += [item for goal in self.goals for item in self.finished(goal, dtype)]
         result = tuple_or_one(self.goals, self.layer.traces[0].returns_tuple)
         lines = [f"{dtype} = {self.leading}.dtype", *render(block), f"return {result}"]
         description = docstring("The tangent of the result.", self.formulas())

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from bngraph.graph.node import Node
 from bngraph.targets.blocks import Block, Branch
 from bngraph.targets.names import listing
-from bngraph.targets.printing import Code
 from bngraph.targets.program import filled
 from bngraph.targets.python.body import Body, Saving
 from bngraph.targets.python.module import Module
@@ -105,7 +104,6 @@ class Backward(Linear):
         )
 
     def _gradient(self, name: str) -> str:
-        goal = value = Code(self.goals[name])
-        value = self.printer.lift(value) if goal in self.printer.numbers else value
-        value = self.printer.ordered(value, self.layer.signature.inputs[name].pattern)
+        goal = self.goals[name]
+        value = self.printer.ordered(self.array(goal), self.layer.signature.inputs[name].pattern)
         return goal if value == goal else conditional(f"{goal} is None", "None", value)

@@ -1,12 +1,12 @@
 """What the emitted forward, backward and JVP have in common."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bngraph.autodiff import Derivative
 from bngraph.graph.node import Axes, Node, walk
 from bngraph.graph.patterns import Pattern
-from bngraph.targets.blocks import Arranger, Block, Statement, alternatives
+from bngraph.targets.blocks import Arranger, Block, Statement
 from bngraph.targets.frame import pattern_of
 from bngraph.targets.names import identifiers_in
 from bngraph.targets.printing import Code, formula_lines, formulas_by_mode
@@ -110,16 +110,16 @@ class Body:
                 each.needs |= {(m, goal) for m in self.module.conditions.all for goal in each.goals}
         return variables
 
-    def by_mode(self, statements: Iterable[tuple[int, Statement]]) -> Block:
-        """What to do with one result, which may have other axes in each mode."""
-        choice = alternatives((frozenset([mode]), each) for mode, each in statements)
-        return self.arranger.choose(choice)
+    def array(self, name: str) -> Code:
+        """A variable, as an array even if it may hold a plain number."""
+        return self.printer.lift(Code(name)) if name in self.printer.numbers else Code(name)
 
-    def output(self, name: str, node: Node, dtype: str) -> Statement:
-        value = Code(name)
-        value = self.printer.lift(value) if name in self.printer.numbers else value
-        shaped = self.printer.shaped(value, self.pattern(node.axes))
-        return Statement(name, self.printer.convert(shaped, dtype))
+    def finished(self, result: str, dtype: str) -> Block:
+        """Gives a result its own shape, which may differ from mode to mode, and `dtype`."""
+        patterns = [self.pattern(mode.results[result].axes) for mode in self.modes]
+        shaped = [self.printer.shaped(self.array(result), pattern) for pattern in patterns]
+        texts = [self.printer.convert(code, dtype) for code in shaped]
+        return self.arranger.per_mode([Statement(result, text) for text in texts])
 
     def formulas(self) -> list[str]:
         axes = self.layer.signature.axes

@@ -1,8 +1,8 @@
 """Writes `<rule>_forward`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from bngraph.targets.blocks import Branch, Statement
+from bngraph.targets.blocks import Block, Statement
 from bngraph.targets.names import listing
 from bngraph.targets.printing import Code
 from bngraph.targets.program import filled
@@ -12,6 +12,7 @@ from bngraph.targets.python.printer import SizePrinter
 from bngraph.targets.python.syntax import (
     dict_text,
     function,
+    guarded,
     refusal,
     render,
     sections,
@@ -51,42 +52,34 @@ class Forward(Body):
         return function(self.module.forward_name, self.module.parameters(), description, lines)
 
     def _results(self) -> list[str]:
-        layer, namer, block = self.layer, self.namer, list[Statement | Branch]()
-        modes = range(len(layer.traces))
-        for name in layer.outputs:
-            block += self.by_mode(
-                (mode, self.output(namer[name], layer.output_nodes(mode)[name], self.result_dtype))
-                for mode in modes
-            )
+        block: Block = []
+        modes = range(len(self.modes))
+        for name in self.layer.outputs:
+            block += self.finished(self.namer[name], self.result_dtype)
         for name in dict.fromkeys(name for saved in self.saving.values for name in saved):
-            entry = f'{self.saved}["{namer[name]}"]'
-            block += self.by_mode(
-                (mode, Statement(entry, self._saved(mode, name))) for mode in modes
-            )
+            entry = f'{self.saved}["{self.namer[name]}"]'
+            block += self.arranger.per_mode([Statement(entry, self._saved(m, name)) for m in modes])
         return render(block)
 
     def _saved(self, mode: int, name: str) -> str:
-        node, value = self.saving.values[mode].get(name), Code(self.namer[name])
+        node, own = self.saving.values[mode].get(name), self.namer[name]
         if node is None or name in self.layer.outputs:
-            return "None" if node is None else value
-        value = self.printer.lift(value) if value in self.printer.numbers else value
-        return self.printer.shaped(value, self.pattern(node.axes))
+            return "None" if node is None else own
+        return self.printer.shaped(self.array(own), self.pattern(node.axes))
 
-    def updates(self) -> list[tuple[str, Code, str]]:
-        """Each state, its new value, and the test for whether that is to be kept."""
-        found = []
+    def updates(self, store: Callable[[str, Code], str]) -> list[str]:
+        """`store` makes the statement that keeps a state's new value."""
+        lines, conditions = [], self.module.conditions
         for name in self.layer.with_role("state"):
             state, pattern = self.namer[name], self.layer.signature.inputs[name].pattern
             for reduced, modes in self.layer.update_modes(name).items():
                 # A statistic of no elements must not reach the state.
                 has_elements = f"{self.module.axes.count(reduced)} > 0" if reduced else ""
-                tests = [self.module.conditions.test(modes), has_elements]
-                tests += [f"{state} is not None"] * self.layer.is_optional(name)
-                value = Code(self.new[state])
-                value = self.printer.lift(value) if value in self.printer.numbers else value
-                test = self.module.conditions.logic.all_of(tests)
-                found.append((state, self.printer.shaped(value, pattern), test))
-        return found
+                is_given = f"{state} is not None" * self.layer.is_optional(name)
+                test = conditions.logic.all_of([conditions.test(modes), has_elements, is_given])
+                value = self.printer.shaped(self.array(self.new[state]), pattern)
+                lines += guarded(test, [store(state, value)])
+        return lines
 
     def _checks(self) -> list[str]:
         layer, conditions = self.layer, self.module.conditions

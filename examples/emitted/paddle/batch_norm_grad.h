@@ -31,22 +31,23 @@ void batch_norm_grad(const Tensor& x,
                      Tensor* x_grad,
                      Tensor* scale_grad,
                      Tensor* bias_grad) {
-  const bool use_running_stats = use_global_stats ||
-                                 (is_test && !trainable_statistics);
-  const DataType dtype = ConvertToMT<T>(x).dtype();
+  const bool use_running_stats =
+      use_global_stats || (is_test && !trainable_statistics);
+  const Tensor dy = ConvertToMT<T>(out_grad);
+  const DataType dtype = dy.dtype();
   const int64_t rank = x.dims().size();
   const bool channels_last = data_format.back() == 'C';
   const int64_t c_axis = channels_last ? rank - 1 : 1;
   const std::vector<int64_t> dims = x.shape();
+  std::vector<int64_t> n_rest_axes;
+  for (int64_t i = 0; i < rank; ++i) {
+    if (i != c_axis) n_rest_axes.push_back(i);
+  }
   auto along_c = [&](const Tensor& t) {
     std::vector<int64_t> shape(rank, 1);
     shape[c_axis] = -1;
     return reshape<T>(ConvertToMT<T>(t), shape);
   };
-  std::vector<int64_t> n_rest_axes;
-  for (int64_t i = 0; i < rank; ++i) {
-    if (i != c_axis) n_rest_axes.push_back(i);
-  }
   auto extent = [&](int64_t i) { return get_slice<T>(shape64<T>(x), i); };
   auto count_of = [&](const std::vector<int64_t>& axes) {
     if (has_dynamic_shape(dims, axes)) {
@@ -61,12 +62,11 @@ void batch_norm_grad(const Tensor& x,
     return full_scalar<T>(product, dtype);
   };
 
-  const Tensor dy = ConvertToMT<T>(out_grad);
   Tensor mean, inv_std;
   if (use_running_stats) {
     mean = along_c(mean_out.get());
-    inv_std = rsqrt<T>(along_c(variance_out.get()) +
-                       full_scalar<T>(epsilon, dtype));
+    inv_std =
+        rsqrt<T>(along_c(variance_out.get()) + full_scalar<T>(epsilon, dtype));
   } else {
     mean = along_c(saved_mean);
     inv_std = along_c(saved_variance);
