@@ -1,6 +1,7 @@
 """Prints nodes as a person would write them, in text or LaTeX."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import ClassVar, TypeAlias
@@ -160,6 +161,13 @@ class TextPrinter:
         return f"{function}({', '.join(map(self.operand, node.args))})", ATOM
 
 
+def _latex_letter(letter: str) -> str:
+    """pdfLaTeX takes no Greek letter as it is."""
+    spelled = unicodedata.name(letter, "").removeprefix("GREEK SMALL LETTER ").lower()
+    spelled = spelled.replace("lamda", "lambda")
+    return rf"{{\{spelled}}}" if _GREEK.fullmatch(spelled) else letter.replace("_", r"\_")
+
+
 class LatexPrinter(TextPrinter):
     INFIX: ClassVar[dict[str, tuple[str, int]]] = TextPrinter.INFIX | {
         "mul": (r"\cdot", PRODUCT),
@@ -182,7 +190,7 @@ class LatexPrinter(TextPrinter):
             return r"\varepsilon"
         if _GREEK.fullmatch(name):
             return f"\\{name}"
-        escaped = name.replace("_", r"\_")
+        escaped = "".join(map(_latex_letter, name))
         return escaped if len(name) == 1 else rf"\mathrm{{{escaped}}}"
 
     def bracket(self, text: str) -> str:
