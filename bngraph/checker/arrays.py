@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import inspect
 import math
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, ModuleType
@@ -81,9 +80,10 @@ def _strided(module: Any, memory: Any, shape: tuple[int, ...], strides: list[int
 
 def to_numpy(array: Any) -> Array:
     """A float64 copy on the host."""
-    if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
+    library = type(array).__module__.partition(".")[0]
+    if library == "torch":
         array = array.detach().double().cpu().numpy()
-    elif isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    elif library == "cupy":
         array = array.get()
     return np.array(array, np.float64)
 

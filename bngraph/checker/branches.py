@@ -64,7 +64,8 @@ def _explore(
         return []
     other = _prove_at(candidate, sizes, {**pinned, **ones})
     runnable = math.prod(sizes.values()) <= _MOST_ELEMENTS
-    proof.branches.append(Branch(guard_text(path[-1]), sizes if runnable else None, other.traced))
+    general = None if ones else other.traced
+    proof.branches.append(Branch(guard_text(path[-1]), sizes if runnable else None, general))
     for name in names:
         if name in other.conditions:
             proof.require(name, [] if ones else other.conditions[name])

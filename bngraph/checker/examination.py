@@ -176,23 +176,26 @@ def _cases(tester: Tester, proof: Proof) -> Iterator[tuple[Sizes, Recipe, bool]]
             yield sizes, Recipe(condition, seed=2, vary_floats=True), False
     free = [axis for axis in usual if axis not in reference.fixed_sizes]
     yield from (({**usual, a: 1}, Recipe(seed=4, vary_floats=True), False) for a in free)
-    if not proof.obstacles:
-        return
-    yield from ((usual, recipe, False) for recipe in zero_recipes(reference))
-    for seed in range(3):
-        yield usual, Recipe(seed=seed, vary_floats=True, integers=True), False
-    if tester.unit > UNITS["float32"]:
-        return
-    tiny = [
-        reference.fixed_floats.get(n, s.nominal)
-        for n, s in reference.sources.items()
-        if is_eps_like(s)
-    ]
-    spread = 10.0 ** round(math.log10(min(filter(None, tiny), default=1e-6)) / 2)
-    yield usual, Recipe("the input's spread is small", spread=spread), False
-    yield usual, Recipe("the input is large", spread=100), False
-    yield usual, Recipe("the upstream gradient is large", cotangent_spread=1e9), False
-    yield usual, Recipe("the upstream gradient is small", cotangent_spread=1e-9), False
-    for axis in free if proof.stop else ():
+    looped = proof.traced is None or proof.traced.session.finished
+    for axis in free if looped and tester.unit == UNITS["float32"] else ():
         short = {other: 2 if other in free else length for other, length in usual.items()}
         yield {**short, axis: _LONG}, Recipe(seed=6, marked=axis), False
+    if proof.obstacles:
+        yield from ((usual, recipe, False) for recipe in _unusual_values(tester))
+
+
+def _unusual_values(tester: Tester) -> Iterator[Recipe]:
+    reference = tester.candidate.reference
+    yield from zero_recipes(reference)
+    yield from (Recipe(seed=seed, vary_floats=True, integers=True) for seed in range(3))
+    if tester.unit > UNITS["float32"]:
+        return
+    # A variance as small as eps shows what is done with eps.
+    small = {name: each.nominal for name, each in reference.sources.items() if is_eps_like(each)}
+    eps = min(
+        filter(None, (reference.fixed_floats.get(*pair) for pair in small.items())), default=1e-6
+    )
+    yield Recipe("the input's spread is small", spread=10.0 ** round(math.log10(eps) / 2))
+    yield Recipe("the input is large", spread=100)
+    yield Recipe("the upstream gradient is large", cotangent_spread=1e9)
+    yield Recipe("the upstream gradient is small", cotangent_spread=1e-9)

@@ -8,7 +8,7 @@ from typing import Any
 
 from bngraph.checker import names
 from bngraph.checker.axes import Dim, Dims, Value, dims_text, flat
-from bngraph.checker.candidates import Formula, Function
+from bngraph.checker.candidates import Candidate, Formula, Function
 from bngraph.checker.formula import Reader, derived_names
 from bngraph.checker.reference import Reference
 from bngraph.checker.subjects import Backward
@@ -69,7 +69,9 @@ def match_function(subject: Backward, reference: Reference, wiring: Wiring) -> F
     lengths: dict[str, Dim | Dims] = {}
     constants = dict(wiring.constants)
     for name, ours in _meanings(subject, reference, wiring).items():
-        if ours in reference.constants:
+        if ours == "None":
+            constants[name] = None
+        elif ours in reference.constants:
             constants[name] = reference.constants[ours]
         elif ours == "normalized_shape":
             lengths[name] = tuple((axis,) for axis in reference.statistic_axes)
@@ -98,7 +100,10 @@ def _meanings(subject: Backward, reference: Reference, wiring: Wiring) -> dict[s
         if ours is not None:
             meanings[name] = ours
         elif parameter.default is inspect.Parameter.empty:
-            raise names.unknown_name(name, subject.name, known)
+            if not any(name in other.values for _, other in reference.other_modes()):
+                raise names.unknown_name(name, subject.name, known)
+            # Only another mode has this value.
+            meanings[name] = "None"
     # `g` is a scale in some code, and the upstream gradient in other code.
     cotangent = next(iter(reference.having("cotangent")), None)
     if cotangent and not subject.has_forward and cotangent not in meanings.values():
@@ -158,14 +163,11 @@ def reshaped(function: Function, *, parameters: bool) -> Iterator[Function]:
             yield replace(function, takes=takes, returns=returns)
 
 
-def assumptions(function: Function) -> Iterator[str]:
-    """What was guessed in order to call the function, and could be guessed wrongly."""
-    reference = function.reference
+def forms_text(candidate: Candidate) -> str:
+    """The arguments that the function needs in another shape than their natural one."""
     unusual = [
         f"{name} as {dims_text(value.dims)}"
-        for name, value in function.takes.items()
-        if value.dims != natural_dims(value.node, reference)
-        and _group(value.node, reference) in ("parameters", "state")
+        for name, value in candidate.takes.items()
+        if value.dims != natural_dims(value.node, candidate.reference)
     ]
-    if unusual:
-        yield f"{function.subject.name} runs only when it is given {' and '.join(unusual)}"
+    return f"given {' and '.join(unusual)}" if unusual else ""

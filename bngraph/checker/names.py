@@ -88,7 +88,7 @@ def unknown_name(name: str, owner: str, known: Collection[str]) -> OptionError:
 
 def check_distinct(owner: str, meanings: Mapping[str, str], bound: Collection[str]) -> None:
     """Two names that were only guessed to mean one thing probably do not."""
-    guessed = [name for name in meanings if name not in bound]
+    guessed = [name for name in meanings if name not in bound and meanings[name] != "None"]
     for position, name in enumerate(guessed):
         for other in guessed[:position]:
             if meanings[other] == meanings[name]:

@@ -1,6 +1,8 @@
 """Makes a reference from the user's own forward: by tracing it, or else by finite differences."""
 
 import inspect
+import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,15 +12,16 @@ from typing import Any
 import numpy as np
 
 from bngraph.checker import names
-from bngraph.checker.arrays import Storage, to_numpy
+from bngraph.checker.arrays import Storage
 from bngraph.checker.axes import Dim, Dims, Sizes, Value, flat, from_dims, shape_of
 from bngraph.checker.branches import guard_holds, guard_text
-from bngraph.checker.calling import CallError, guarded
+from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Function
+from bngraph.checker.differences import finite_differences, forward_outputs
 from bngraph.checker.matching import Wiring, match_function, natural_dims
 from bngraph.checker.reference import Reference, Role, Source, spelled_dims, spelled_sizes
 from bngraph.checker.samples import Recipe, Sample, draw, usual_sizes
-from bngraph.checker.subjects import Backward, is_array
+from bngraph.checker.subjects import Backward
 from bngraph.checker.tracing.session import Session, Untraceable
 from bngraph.checker.tracing.tracer import traced_value, tracing
 from bngraph.errors import OptionError, RuleError
@@ -70,6 +73,13 @@ class OwnForward:
             takes = ", ".join(subject.parameters)
             raise OptionError(f"the forward has no option {name!r}: it takes {takes}")
         self.options = {**dict(self._defaults()), **options}
+        known = [*inputs, *self.options, *self.axes]
+        for name in (n for n in subject.parameters if n not in wiring.bind):
+            if names.meaning(name, known, ()) is None:
+                raise OptionError(
+                    f"the forward takes `{name}`: give its axes with --input '{name}=...' if it is "
+                    f"an array, and else its value with --set {name}=VALUE"
+                )
         self.lengths = {
             self.axes[name]: _lengths(name, value)
             for name, value in self.options.items()
@@ -93,20 +103,11 @@ class OwnForward:
             n for n, v in self.options.items() if type(v) is int and v > 1 and n not in self.axes
         ]
         plain = [item for item in next(iter(self.inputs.values())).pattern.items if len(item) == 1]
-        for count in counts:
-            for (axis,) in (item for item in plain if item[0].isidentifier()):
-                inner = unused_name(f"{axis}_per_{count}", self.axes)
-                for parts in ((count, inner), (inner, count)):
-                    inputs = {
-                        name: replace(
-                            each,
-                            pattern=Pattern(
-                                tuple(parts if i == (axis,) else i for i in each.pattern.items)
-                            ),
-                        )
-                        for name, each in self.inputs.items()
-                    }
-                    yield OwnForward(self.subject, inputs, self.options, self.wiring)
+        for count, (axis,) in itertools.product(counts, plain):
+            inner = unused_name(f"{axis}_per_{count}", self.axes)
+            for parts in ((count, inner), (inner, count)) if axis.isidentifier() else ():
+                inputs = {name: _split(each, axis, parts) for name, each in self.inputs.items()}
+                yield OwnForward(self.subject, inputs, self.options, self.wiring)
 
     def candidate(self, runs: Mapping[str, Dim], library: str, storage: Storage) -> Function:
         """Raises `CallError` if the forward does not run at this rank, on this library."""
@@ -123,7 +124,7 @@ class OwnForward:
         return replace(match_function(self.subject, reference, wiring), library=library)
 
     def _inputs_only(self, runs: Mapping[str, Dim], floats: Mapping[str, float]) -> Reference:
-        sources = {}
+        sources: dict[str, Source] = {}
         for name, each in self.inputs.items():
             dims, scales = spelled_dims(each.pattern, runs), names.meaning(name, ["scale"], ())
             role: Role = "param" if scales and each.role == "data" and sources else each.role
@@ -143,6 +144,11 @@ class OwnForward:
         )
 
 
+def _split(declared: Input, axis: str, parts: Dim) -> Input:
+    items = (parts if item == (axis,) else item for item in declared.pattern.items)
+    return replace(declared, pattern=Pattern(tuple(items)))
+
+
 def _lengths(name: str, value: Any) -> tuple[int, ...]:
     lengths = tuple(value) if isinstance(value, tuple | list) else (value,)
     if not all(type(length) is int and length > 0 for length in lengths):
@@ -150,22 +156,13 @@ def _lengths(name: str, value: Any) -> tuple[int, ...]:
     return lengths
 
 
-def _outputs(forward: Function, sample: Sample, storage: Storage) -> list[Array]:
-    subject = forward.subject
-    with guarded("the forward", subject.functions, storage.device, sample.shape):
-        outputs = subject.forward(forward.real_arguments(sample, storage)[1], 0)[0]
-        if not outputs or not all(is_array(y) or isinstance(y, float) for y in outputs):
-            raise CallError("the forward must return its output first, as in `out, cache`")
-        return [to_numpy(output) for output in outputs]
-
-
 def _completed(forward: Function, storage: Storage) -> Reference:
     @cache
     def runs_at(lengths: tuple[int, ...]) -> bool:
         sizes = dict(zip(bare.axes, lengths, strict=True))
         try:
-            return np.prod(lengths) > 1e6 or bool(
-                _outputs(forward, draw(bare, sizes, Recipe()), storage)
+            return math.prod(lengths) > 1e6 or bool(
+                forward_outputs(forward, draw(bare, sizes, Recipe()), storage)
             )
         except CallError:
             return False
@@ -187,7 +184,7 @@ def _completed(forward: Function, storage: Storage) -> Reference:
         return replace(
             _with_cotangents(sample.reference, shapes),
             untraced=f"in the forward, {stop}",
-            measure=partial(_differences, forward, storage),
+            measure=partial(finite_differences, forward, storage),
         )
 
 
@@ -200,7 +197,7 @@ def _defined_sample(
         positive = {name: replace(bare.sources[name], positive=True) for name in chosen}
         reference = replace(bare, sources={**bare.sources, **positive})
         sample = draw(reference, usual_sizes(reference), Recipe())
-        outputs = _outputs(forward, sample, storage)
+        outputs = forward_outputs(forward, sample, storage)
         if all(np.isfinite(output).all() for output in outputs):
             return sample, outputs
     raise CallError(f"the forward gives NaN or infinity on random inputs of shape {sample.shape}")
@@ -260,33 +257,3 @@ def _dims_of(shape: tuple[int, ...], sample: Sample) -> Dims:
             f"the forward's output has shape {shape}, which its inputs' axes do not give"
         )
     return tuple(by_length[length] for length in shape)
-
-
-def _differences(
-    forward: Function, storage: Storage, sample: Sample
-) -> dict[str, tuple[Array, Array]]:
-    """Central differences. The second difference bounds their error, and is large at a kink."""
-    upstream = sample.reference.having("cotangent")
-
-    def loss(name: str, change: Array) -> float:
-        moved = replace(sample, values={**sample.values, name: sample.values[name] + change})
-        pairs = zip(_outputs(forward, moved, storage), upstream.items(), strict=True)
-        return sum(
-            float((from_dims(y, dy.dims, sample.sizes) * sample.values[n]).sum())
-            for y, (n, dy) in pairs
-        )
-
-    found = {}
-    for name in sample.reference.gradients:
-        shape, scale = sample.values[name].shape, np.abs(sample.values[name]).mean() or 1.0
-        centre = loss(name, np.zeros(shape))
-        # A forward that computes in float32 does not notice so small a change.
-        noise = np.random.default_rng(0).normal(size=shape) * scale
-        coarse = loss(name, 1e-12 * noise) == centre
-        step = scale * (3e-3 if coarse else 1e-5)
-        steps = (step * np.eye(1, noise.size, i).reshape(shape) for i in range(noise.size))
-        up, down = np.transpose([(loss(name, each), loss(name, -each)) for each in steps])
-        slope, bend = (up - down) / (2 * step), np.abs(up - 2 * centre + down) / step
-        floor = (abs(centre) + np.abs(slope).sum() * scale) * (1e-7 if coarse else 1e-15) / step
-        found[name] = slope.reshape(shape), (bend + floor).reshape(shape)
-    return found

@@ -8,7 +8,7 @@ from bngraph.checker.axes import Sizes, exact, split_axes
 from bngraph.checker.candidates import Traced
 from bngraph.checker.reference import Reference
 from bngraph.checker.tracing.session import Session, Untraceable
-from bngraph.graph.node import Node, const, size, substitute, walk
+from bngraph.graph.node import INFINITY, ZERO, Node, const, size, substitute, walk
 from bngraph.prover import DEFAULT_BUDGET, Outcome, Prover
 from bngraph.prover.domain import ROOTS, Sign, divisor_of, signs, vanishing_factors
 
@@ -92,13 +92,24 @@ def _assumptions(reference: Reference, nodes: list[Node], pinned: Sizes) -> Iter
     """None at first, and then ever more, so that a proof has few conditions."""
     assumed = _Assumptions({size([axis]): const(length) for axis, length in pinned.items()}, [])
     yield assumed
-    for more in (_fixed_floats, _full_counts, _nonzero_norms):
+    for more in (_idle_floors, _fixed_floats, _full_counts, _nonzero_norms):
         if found := list(more(reference, nodes)):
             replacements = {**assumed.replacements, **{old: new for old, new, _ in found}}
-            assumed = _Assumptions(replacements, assumed.conditions + [text for *_, text in found])
+            assumed = _Assumptions(
+                replacements, assumed.conditions + [text for *_, text in found if text]
+            )
             yield assumed
     if not reference.judges_kinks and (apart := untied(nodes, reference)):
         yield _Assumptions(assumed.replacements, assumed.conditions + apart, ties=False)
+
+
+def _idle_floors(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
+    """`maximum(mean(x**2) - mean**2, 0)` is the variance, which is never negative."""
+    known, prover = signs(reference.forward), Prover(budget=_SIDE_BUDGET)
+    for node, value, least in _floors(nodes):
+        alike = (each for each in reference.statistics if each.axes == value.axes and known[each])
+        if least is ZERO and (same := next((s for s in alike if prover.equal(s, value)), None)):
+            yield node, same, ""
 
 
 def _fixed_floats(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
@@ -108,8 +119,7 @@ def _fixed_floats(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Nod
 
 
 def _full_counts(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
-    for clamp in count_clamps(nodes):
-        count, least = clamp.args
+    for clamp, (count, least) in count_clamps(nodes).items():
         yield clamp, count, f"{reference.show(count)} >= {reference.show(least)}"
 
 
@@ -121,14 +131,24 @@ def _nonzero_norms(reference: Reference, nodes: list[Node]) -> Iterator[tuple[No
             yield test, const(test.op == "ne"), f"{reference.show(norms[test.args[0]])} != 0"
 
 
-def count_clamps(nodes: Iterable[Node]) -> list[Node]:
+def count_clamps(nodes: Iterable[Node]) -> dict[Node, tuple[Node, Node]]:
     """The guards against an empty mask, `maximum(count, 1)`, which most code does without."""
-    return [
-        node
-        for node in nodes
-        if node.op == "maximum" and node.args[1].op == "const" and node.args[0].op == "sum"
-        if node.args[0].args[0].boolean
-    ]
+    return {
+        node: (count, least)
+        for node, count, least in _floors(nodes)
+        if count.op == "sum" and count.args[0].boolean
+    }
+
+
+def _floors(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node, Node]]:
+    """Each node that keeps a value from falling below a constant, the value and the constant."""
+    for node in nodes:
+        if node.op == "maximum" or (node.op == "clip" and node.args[2] is INFINITY):
+            value, least = sorted(node.args[:2], key=lambda arg: arg.op == "const")
+            if least.op == "const":
+                yield node, value, least
+        elif node.op == "relu":
+            yield node, node.args[0], ZERO
 
 
 def untied(nodes: Iterable[Node], reference: Reference) -> list[str]:
@@ -163,4 +183,5 @@ def _domain(
             continue
         alike = (other for other, own in theirs if other.axes == node.axes and own == relation)
         if not any(prover.equal(*_replaced([node, other], replacements)) for other in alike):
-            yield f"{reference.show(node)} {relation} 0"
+            left, right = node.args if node.op == "sub" else (node, ZERO)
+            yield f"{reference.show(left)} {relation} {reference.show(right)}"

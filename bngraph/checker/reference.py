@@ -133,7 +133,8 @@ def run_spellings(
             ranks = {run: dots if run == "..." else named for run in runs}
             ranks |= {run: len(lengths[run]) for run in runs if run in lengths}
             total = sum(ranks.get(item[0], 1) if item else 1 for item in first.items)
-            if total == rank if rank else total in _RANKS or not flexible:
+            fits = total == rank if rank else total in _RANKS or not flexible
+            if fits and (named == 1 or dots or not flexible):
                 group.append(_spell(ranks, first, set(axes)))
         groups += [group] if group and group not in groups else []
     if not groups:

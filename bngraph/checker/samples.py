@@ -106,7 +106,7 @@ def _reals(source: Source, shape: list[int], random: np.random.Generator) -> Arr
         return random.uniform(0.5, 2, shape)
     if source.role == "param":
         # Away from zero, where dividing by a scale would magnify rounding.
-        return random.uniform(0.5, 2, shape) * random.choice([-1, 1, 1], shape)
+        return np.copysign(random.uniform(0.5, 2, shape), random.uniform(-1, 2, shape))
     return random.normal(0.0 if source.role == "cotangent" else 0.3, 1, shape)
 
 

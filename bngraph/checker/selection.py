@@ -1,8 +1,8 @@
 """Finds out by running it at which ranks, and on which kind of array, a function works."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from bngraph.checker.arrays import Storage, check_device
 from bngraph.checker.axes import Sizes
@@ -30,75 +30,68 @@ class Start:
         return sum(map(self.first.fails, self.first.excess))
 
 
-def select(
-    groups: Sequence[Sequence[Maker]],
-    libraries: Sequence[str],
-    storage: Storage,
-    shape: Sequence[int] | None,
-) -> list[Start]:
-    """The ranks that work, from the first group of ranks that agrees or else the first that runs."""
-    errors: list[CallError] = []
-    for library in libraries:
-        check_device(library, storage.device)
-        for parameters in (False, True):
-            found: list[list[Start]] = []
-            for group in groups:
-                tries = (_best(make, library, parameters, storage, shape, errors) for make in group)
-                found.append(list(filter(None, tries)))
-                if any(not start.failures for start in found[-1]):
-                    return found[-1]
-            if any(found):
-                return next(filter(None, found))
-            if any(isinstance(error, ResultError) for error in errors):
-                break
-    raise max(errors, key=lambda error: error.line)
+@dataclass
+class Selection:
+    """`given` has the names of the options that the user set."""
 
+    storage: Storage
+    shape: Sequence[int] | None
+    given: Collection[str]
+    _errors: list[CallError] = field(default_factory=list)
 
-def _best(
-    make: Maker, library: str, parameters: bool, storage: Storage, shape: Sequence[int] | None,
-    errors: list[CallError],
-) -> Start | None:  # fmt: skip
-    """The first form of the arguments that agrees, or else the one that comes nearest."""
-    running: list[Start] = []
-    try:
-        variants = _variants(make(library), parameters, storage, shape)
-    except CallError as error:
-        errors.append(error)
-        return None
-    for variant in variants:
+    def starts(self, groups: Sequence[Sequence[Maker]], libraries: Sequence[str]) -> list[Start]:
+        """The ranks that work, of the first group in which any does."""
+        for library in libraries:
+            check_device(library, self.storage.device)
+            for parameters in (False, True):
+                for group in groups:
+                    tries = [self._best(make, library, parameters) for make in group]
+                    if any(tries):
+                        return list(filter(None, tries))
+                if any(isinstance(error, ResultError) for error in self._errors):
+                    break
+        raise max(self._errors, key=lambda error: error.line)
+
+    def _best(self, make: Maker, library: str, parameters: bool) -> Start | None:
+        """The first form of the arguments that agrees, or else the one that comes nearest."""
+        running: list[Start] = []
         try:
-            running.append(_start(variant, storage, shape))
+            candidate = make(library)
         except CallError as error:
-            errors += [] if parameters else [error]
-        if running and not running[-1].failures:
-            break
-    return min(running, key=lambda start: start.failures, default=None)
+            self._errors.append(error)
+            return None
+        for variant in self._variants(candidate, parameters):
+            try:
+                running.append(self._start(variant))
+            except CallError as error:
+                self._errors += [] if parameters else [error]
+            if running and not running[-1].failures:
+                break
+        return min(running, key=lambda start: start.failures, default=None)
+
+    def _variants(self, candidate: Candidate, parameters: bool) -> Iterable[Candidate]:
+        if not isinstance(candidate, Function):
+            return [candidate]
+        reference = candidate.reference
+        # An axis's default size may be written into the function, or read from its arguments.
+        kept = {axis for name in self.given for axis in reference.lengths.get(name, ())}
+        given = {axis: n for axis, n in reference.fixed_sizes.items() if axis in kept or self.shape}
+        free = [] if given == reference.fixed_sizes else [replace(reference, fixed_sizes=given)]
+        return (
+            replace(form, reference=each, all_half=all_half)
+            for all_half in ((False, True) if self.storage.dtype.endswith("16") else (False,))
+            for each in (*free, reference)
+            for form in reshaped(candidate, parameters=parameters)
+        )
+
+    def _start(self, candidate: Candidate) -> Start:
+        reference = candidate.reference
+        tester = Tester(candidate, self.storage, UNITS[self.storage.dtype])
+        sizes = _sizes_of(reference, self.shape) if self.shape else usual_sizes(reference)
+        return Start(tester, tester.test(tester.draw(sizes, Recipe())))
 
 
-def _variants(
-    candidate: Candidate, parameters: bool, storage: Storage, shape: Sequence[int] | None
-) -> Iterable[Candidate]:
-    if not isinstance(candidate, Function):
-        return [candidate]
-    reference = candidate.reference
-    # A size that an option sets may be written into the function, or read from its arguments.
-    free = [replace(reference, fixed_sizes={})] if reference.fixed_sizes and not shape else []
-    return (
-        replace(form, reference=each, all_half=all_half)
-        for all_half in ((False, True) if storage.dtype.endswith("16") else (False,))
-        for each in (*free, reference)
-        for form in reshaped(candidate, parameters=parameters)
-    )
-
-
-def _start(candidate: Candidate, storage: Storage, shape: Sequence[int] | None) -> Start:
-    reference = candidate.reference
-    tester = Tester(candidate, storage, UNITS[storage.dtype])
-    sizes = sizes_of(reference, shape) if shape else usual_sizes(reference)
-    return Start(tester, tester.test(tester.draw(sizes, Recipe())))
-
-
-def sizes_of(reference: Reference, shape: Sequence[int]) -> Sizes:
+def _sizes_of(reference: Reference, shape: Sequence[int]) -> Sizes:
     """The sizes of all axes, given the shape of the first input."""
     sizes = usual_sizes(reference)
     for dim, length in zip(reference.first.dims, shape, strict=True):
@@ -108,9 +101,10 @@ def sizes_of(reference: Reference, shape: Sequence[int]) -> Sizes:
         sizes |= dict.fromkeys(free[-1:], length // known)
         if not length or length % known or (length != known and not free):
             parts = ", ".join(f"{axis}={sizes[axis]}" for axis in dim if axis not in free)
-            raise ShapeError(
-                f"a length of {length} in shape {tuple(shape)} does not fit {parts or 'an axis with elements'}"
+            advice = (
+                f"{parts}: give another with --set" if parts else "a test, which needs elements"
             )
+            raise ShapeError(f"the length {length} in shape {tuple(shape)} does not fit {advice}")
     if not reference.allows(sizes):
         raise ShapeError(f"the forward does not accept the shape {tuple(shape)}")
     return sizes

@@ -60,9 +60,10 @@ def _tiny_sizes(tester: Tester) -> Iterator[Sizes]:
     ]
     reduced = [node.attr for node in reference.forward if node.is_reduction]
     for lengths in sorted(itertools.product(*choices), key=math.prod):
-        sizes = dict(itertools.zip_longest(reference.axes, lengths, fillvalue=1))
-        if all(math.prod(sizes[axis] for axis in axes) > 1 for axes in reduced):
-            yield from filter(reference.allows, [sizes])  # type: ignore[misc]
+        sizes = dict.fromkeys(reference.axes, 1) | dict(zip(reference.axes, lengths, strict=False))
+        spread = all(math.prod(sizes[axis] for axis in axes) > 1 for axes in reduced)
+        if spread and reference.allows(sizes):
+            yield sizes
 
 
 def _plainer(tester: Tester, trial: Trial, fails: Callable[[Trial | None], bool]) -> Trial:

@@ -1,4 +1,4 @@
-"""The user's code, in its three shapes: a backward, a pair of functions, or an autograd Function."""
+"""The user's code in its three shapes: a backward, a pair of functions, an autograd Function."""
 
 import copy
 import inspect
@@ -211,7 +211,7 @@ def subject_of(backward: Any, forward: Callable[..., Any] | None) -> Backward:
 
 
 def _pair_of_methods(layer: Any) -> Pair:
-    if isinstance(layer, type) and "self" in _signature(layer.forward):
+    if inspect.isfunction(layer.forward) and "self" in _signature(layer.forward):
         try:
             layer = layer()
         except TypeError as error:

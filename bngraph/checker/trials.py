@@ -53,7 +53,7 @@ class Tester:
     """`graphs` are the function's own, where it was traced: they tell how much it may round."""
 
     candidate: Candidate
-    storage: Storage = Storage()
+    storage: Storage
     unit: float = UNITS["float32"]
     graphs: Mapping[str, Node] = field(default_factory=dict)
 

@@ -12,11 +12,11 @@ from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Candidate, Function
 from bngraph.checker.examination import Examination, examine
 from bngraph.checker.kernels import examine_kernel
-from bngraph.checker.matching import Wiring, assumptions, match_formula, match_function
+from bngraph.checker.matching import Wiring, forms_text, match_formula, match_function
 from bngraph.checker.own_forward import OwnForward, read_inputs
 from bngraph.checker.reference import Reference, rule_references, run_spellings, switches_text
 from bngraph.checker.report import Report, Verdict
-from bngraph.checker.selection import Maker, select
+from bngraph.checker.selection import Maker, Selection
 from bngraph.checker.subjects import Backward, subject_of
 from bngraph.checker.trials import UNITS
 from bngraph.errors import OptionError
@@ -66,7 +66,7 @@ def verify(
             groups = _own_makers(subject, inputs, options, wiring, storage, rank)
         else:
             groups = _rule_makers(subject, as_rule(rule), options, wiring, rank)
-    starts = select(groups, libraries, storage, shape)
+    starts = Selection(storage, shape, options).starts(groups, libraries)
     if opaque:
         agreeing = [start for start in starts if not start.failures] or starts
         found = [
@@ -169,14 +169,13 @@ def _joined(found: list[Examination], subject: str) -> Report:
             conditions = [c for each in shown for c in each.proof.conditions.get(name[1:], ())]
             conditions += [f"the rank is {_ranks(right)}"] if notes else []
             outputs[name] = replace(output, conditions=list(dict.fromkeys(conditions)))
-    notes += assumptions(candidate) if isinstance(candidate, Function) else []
     switches = switches_text({k: v for k, v in reference.constants.items() if k != "layout"})
     axes = f"axes {dims_text(reference.first.dims)}" if len(shown) == 1 else f"rank {_ranks(shown)}"
     return replace(
         report,
         outputs=outputs,
         warnings=[*report.warnings, *notes],
-        subject=", ".join(filter(None, [subject, switches, axes])),
+        subject=", ".join(filter(None, [subject, switches, axes, forms_text(candidate)])),
     )
 
 

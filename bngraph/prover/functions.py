@@ -21,6 +21,7 @@ from bngraph.prover.ring import (
     merge,
     scaled,
     subtract,
+    tidy,
     variable,
 )
 
@@ -179,8 +180,9 @@ def _exp_term(ring: Ring, monomial: Monomial, coefficient: Number) -> Polynomial
         atom = ring.atoms[monomial[0][0]]
         if atom.kind == "log":
             return power(ring, dict(atom.data[0]), Fraction(coefficient))
-    fits = (coefficient * UNIT).denominator == 1 and abs(coefficient) <= _LARGEST_POWER
-    step = 1 if fits else abs(coefficient)
+    magnitude = abs(Fraction(coefficient))
+    fits = (coefficient * UNIT).denominator == 1 and magnitude <= _LARGEST_POWER
+    step = 1 if fits else tidy(magnitude)
     number = ring.atom("exp", (monomial, step), ring.axes([monomial]), positive=True)
     return variable(number, int(Fraction(coefficient) / step * UNIT))
 

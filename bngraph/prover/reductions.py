@@ -112,8 +112,8 @@ def largest(ring: Ring, polynomial: Polynomial, axes: Sequence[str]) -> Polynomi
     steady = {m: c for m, c in polynomial.items() if m not in varying}
     if not varying:
         return steady
-    factor = abs(varying[max(varying)])
-    body = frozen(scaled(varying, 1 / Fraction(factor)))
+    factor = abs(Fraction(varying[max(varying)]))
+    body = frozen(scaled(varying, 1 / factor))
     reduced = ring.axes(varying).intersection(axes)
     kept = ring.axes(varying) - reduced
     if len(body) == 1 and body[0][1] == 1 and [e for _, e in body[0][0]] == [UNIT]:

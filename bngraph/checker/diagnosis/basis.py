@@ -1,25 +1,22 @@
-"""Writes a gradient as a sum of products of the forward's own values, so that terms can be compared.
+"""Writes a gradient as a sum of products of the forward's own values, to compare its terms.
 
 `x - mean` and the statistics are symbols, and all else is multiplied out. One random sample tells
 which values coincide and which sums vanish.
 """
 
 import operator
-from fractions import Fraction
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import sympy
 
 from bngraph.checker.axes import exact
+from bngraph.checker.diagnosis.vocabulary import Polynomial, Symbol, Vocabulary, powers, terms
 from bngraph.checker.proof import count_clamps
 from bngraph.checker.samples import Sample
 from bngraph.graph.evaluation import Array, evaluate
-from bngraph.graph.node import ONE, ZERO, Axes, Node, apply, const, rebuild, size, sum_over, walk
-
-Polynomial: TypeAlias = Any
-Symbol: TypeAlias = Any
+from bngraph.graph.node import ONE, ZERO, Axes, Node, apply, rebuild, size, sum_over, walk
 
 _MOST_TERMS = 200
 _BUDGET = 4000
@@ -31,23 +28,10 @@ class TooLargeError(Exception):
     """The expansion would be too long to read, or to finish."""
 
 
-def terms(polynomial: Polynomial) -> list[Polynomial]:
-    return [] if polynomial == 0 else sorted(sympy.Add.make_args(polynomial), key=_reading_order)
-
-
-def _reading_order(term: Polynomial) -> tuple[int, str]:
-    return len(powers(term)), str(sorted(symbol.name for symbol in powers(term)))
-
-
-def powers(term: Polynomial) -> dict[Symbol, Any]:
-    pairs = (factor.as_base_exp() for factor in sympy.Mul.make_args(term))
-    return dict(sorted(((b, e) for b, e in pairs if b.is_Symbol), key=lambda pair: pair[0].name))
-
-
-class Basis:
+class Basis(Vocabulary):
     def __init__(self, probe: Sample) -> None:
-        self.reference, self.sizes = probe.reference, probe.sizes
-        self.nodes: dict[Symbol, Node] = {}
+        super().__init__(probe.reference)
+        self.sizes = probe.sizes
         # What a symbol is the sum of; and what it equals, if it carries a root or a division.
         self.sums: dict[Symbol, tuple[Polynomial, Axes]] = {}
         self.bases: dict[Symbol, Polynomial] = {}
@@ -59,7 +43,6 @@ class Basis:
         self._expanded: dict[Node, Polynomial] = {}
         self._settled: dict[Node, Polynomial] = {}
         self._solved: dict[Symbol, Polynomial] = {}
-        self._roots: dict[Symbol, tuple[Node, Any]] = {}
         self._own = walk([*self.reference.forward, *self.reference.gradients.values()])
         self._landmarks = [n for n in self._own if n.boolean or n in self.reference.labels]
         self._cotangents = {each.node for each in self.reference.having("cotangent").values()}
@@ -88,7 +71,9 @@ class Basis:
         reference = self.reference
         for name, number in reference.fixed_floats.items():
             self._settled[reference.sources[name].node] = sympy.Rational(exact(number))
-        self._settled |= {clamp: self(clamp.args[0]) for clamp in count_clamps(self._own)}
+        self._settled |= {
+            clamp: self(count) for clamp, (count, _) in count_clamps(self._own).items()
+        }
         summed = set(walk(node for node in reference.forward if node.is_reduction))
         # A variance may be named only for the running statistics, and still be what code takes.
         means = [node for node in reference.labels if node.op == "div" and node.args[0].op == "sum"]
@@ -97,8 +82,8 @@ class Basis:
             named = node in reference.labels and node.args
             if named and len(root := powers(self(node))) == 1 and self(node).as_coeff_Mul()[0] == 1:
                 ((base, exponent),) = root.items()
-                if exponent != 1 and (base not in self._roots or exponent < 0):
-                    self._roots[base] = node, exponent
+                if exponent != 1 and (base not in self.roots or exponent < 0):
+                    self.roots[base] = node, exponent
 
     def _replaceable(self, node: Node, is_summed: bool) -> list[Symbol]:
         """The symbols that read better when they are written in terms of `node`."""
@@ -245,62 +230,3 @@ class Basis:
                 return outside * self(known)
         self.sums[self._symbol(total, total)] = body, present
         return self.times(outside, self._atom(total))
-
-    def node(self, polynomial: Polynomial) -> Node:
-        """The graph of a polynomial, arranged to read well."""
-        total = ZERO
-        for term in sorted(terms(polynomial), key=lambda each: self._place(each)):
-            negative = term.could_extract_minus_sign()
-            part = self._product(-term if negative else term)
-            total = total + part if not negative else -part if total is ZERO else total - part
-        return total
-
-    def _place(self, term: Polynomial) -> tuple[bool, bool]:
-        scalar = not any(self.nodes[symbol].axes for symbol in powers(term))
-        return term.could_extract_minus_sign(), scalar
-
-    def _product(self, term: Polynomial) -> Node:
-        factors = dict(self._factor(symbol, exponent) for symbol, exponent in powers(term).items())
-        for total in [node for node in factors if node.op == "sum" and factors[node] == 1]:
-            counts = [size([axis]) for axis in total.attr]
-            if all(factors.get(count, 0) <= -1 for count in counts):
-                factors |= {count: factors[count] + 1 for count in counts}
-                factors[total / size(total.attr)] = factors.pop(total)
-        for sign in (1, -1):
-            counts = [
-                node for node, power in factors.items() if node.op == "size" and power == sign
-            ]
-            factors = {node: power for node, power in factors.items() if node not in counts}
-            factors |= {size(a for count in counts for a in count.attr): sign} if counts else {}
-        number = term.as_independent(*term.free_symbols, as_Add=False)[0]
-        rational, root = number.as_coeff_Mul()
-        above = const(Fraction(rational.p, rational.q)) * (ONE if root == 1 else const(float(root)))
-        below = ONE
-        for node, power in sorted(factors.items(), key=lambda pair: self._is_summed(pair[0])):
-            raised = apply("sqrt", node) if abs(power) == _HALF else node ** Fraction(abs(power))
-            above, below = (above * raised, below) if power > 0 else (above, below * raised)
-        return above / below
-
-    def _is_summed(self, node: Node) -> bool:
-        labels = self.reference.labels
-        return any(each.op == "sum" and each not in labels for each in walk([node], stop=labels))
-
-    def _factor(self, symbol: Symbol, exponent: Any) -> tuple[Node, Fraction]:
-        named, own = self._roots.get(symbol, (None, 1))
-        if named is not None and (exponent / own).is_Integer:
-            return named, Fraction(int(exponent / own))
-        return self.nodes[symbol], Fraction(exponent.p, exponent.q)
-
-    def show(self, polynomial: Polynomial) -> str:
-        return self.reference.show(self.node(polynomial))
-
-    def factored(self, polynomial: Polynomial) -> Node:
-        """With the factors that all terms share taken out."""
-        every = [powers(term) for term in terms(polynomial)]
-        shared = [
-            s for s in (every or [{}])[0] if all(own.get(s, 0) * every[0][s] > 0 for own in every)
-        ]
-        common = sympy.Mul(*(s ** min((own[s] for own in every), key=abs) for s in shared))
-        if len(every) < 2 or common == 1:
-            return self.node(polynomial)
-        return self.node(common) * self.node(sympy.expand(polynomial / common))

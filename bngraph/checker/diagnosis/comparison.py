@@ -1,18 +1,21 @@
 """Compares two polynomials of one basis, term by term, and puts each difference in words."""
 
+import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
 
 from bngraph.autodiff.reverse import vjp
-from bngraph.checker.diagnosis.basis import Basis, Polynomial, Symbol, powers, terms
+from bngraph.checker.diagnosis.basis import Basis
 from bngraph.checker.diagnosis.counts import count_faults, count_fraction
 from bngraph.checker.diagnosis.spreads import compare_spreads, spreads, wrong_axes
+from bngraph.checker.diagnosis.vocabulary import Polynomial, Symbol, powers, terms
 from bngraph.checker.tracing.session import Site
 from bngraph.graph.node import Node, apply, substitute
 
 _MOST_SENTENCES = 5
+_LONGEST_SENTENCE = 400
 # Terms that are further apart than this count as one missing and one extra.
 _UNLIKE = 5
 _TERM_NAMES = {"mean": "mean", "mu": "mean", "var": "variance", "variance": "variance"}
@@ -21,15 +24,19 @@ _TERM_NAMES = {"mean": "mean", "mu": "mean", "var": "variance", "variance": "var
 def differences(basis: Basis, got: Polynomial, of: str, sites: Mapping[Node, Site]) -> str:
     want, found = basis(basis.reference.gradients[of]), []
     right = spreads(basis, want)
-    for foreign in (symbol for symbol in spreads(basis, got) if right and symbol not in right):
+    for foreign in (symbol for symbol in spreads(basis, got) if symbol not in right):
         site = sites.get(basis.origins[foreign]) if foreign in basis.origins else None
         place = f", in {site}" if site else ""
         if sentence := wrong_axes(basis, foreign):
             return sentence + place
-        sentence, replacement = compare_spreads(basis, foreign, right[0])
-        found.append(sentence + place)
-        got = basis.replaced(got, {foreign: replacement})
+        if right:
+            sentence, replacement = compare_spreads(basis, foreign, right[0])
+            found.append(sentence + place)
+            got = basis.replaced(got, {foreign: replacement})
     unique = list(dict.fromkeys([*found, *_Terms(basis, of).differences(got, want)]))
+    unique = [
+        textwrap.shorten(sentence, _LONGEST_SENTENCE, placeholder=" ...") for sentence in unique
+    ]
     more = len(unique) - _MOST_SENTENCES
     return "\n".join(unique[:_MOST_SENTENCES] + [f"and {more} more terms differ"] * (more > 0))
 

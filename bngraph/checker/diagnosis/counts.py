@@ -4,7 +4,8 @@ from typing import Any
 
 import sympy
 
-from bngraph.checker.diagnosis.basis import Basis, Polynomial, powers, terms
+from bngraph.checker.diagnosis.basis import Basis
+from bngraph.checker.diagnosis.vocabulary import Polynomial, powers, terms
 
 
 def count_fraction(basis: Basis, ratio: Any) -> tuple[Polynomial, Polynomial]:

@@ -81,7 +81,9 @@ class Explanation:
         with suppress(TooLargeError):
             graph = traced.gradients[of] if traced else None
             if traced and graph and not self._basis.coincide(graph, self.reference.gradients[of]):
-                return differences(self._basis, self._basis(graph), of, traced.session.sites)
+                found = differences(self._basis, self._basis(graph), of, traced.session.sites)
+                operand = "\n" in found and lookalikes.wrong_operand(self._basis, graph, of)
+                return f"{operand}\n{found}" if operand else found
         return ""
 
     def _overwritten(self, traced: Traced, of: str) -> str:

@@ -3,15 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import sympy
 
-from bngraph.checker.diagnosis.basis import Basis, Polynomial, TooLargeError, terms
+from bngraph.checker.diagnosis.basis import Basis, TooLargeError
+from bngraph.checker.diagnosis.vocabulary import Polynomial, terms
+from bngraph.checker.formula import Reader, derived_names
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Sample, is_eps_like
 from bngraph.graph.evaluation import Array
-from bngraph.graph.node import ZERO, Node, apply, const, size, substitute
+from bngraph.graph.node import ZERO, Node, apply, const, size, substitute, walk
 
 CLOSE = 2e-5
 
@@ -34,6 +37,9 @@ def other_formulas(probe: Sample, of: str) -> Iterator[tuple[str, Node]]:
         yield f"another mode's formula: this is {label}{constant}", other.gradients[of]
         if kind:
             yield from _on_these_statistics(probe, other, of, label)
+            wrong, right = ("running", "batch")[:: 1 if kind == "inference" else -1]
+            text = f"the {wrong} statistics are used where this mode has the {right} statistics"
+            yield from ((text, node) for node in _transplanted(probe, reference, other, of))
 
 
 def _kind(reference: Reference) -> str:
@@ -43,12 +49,6 @@ def _kind(reference: Reference) -> str:
 def _on_these_statistics(
     probe: Sample, other: Reference, of: str, label: str
 ) -> Iterator[tuple[str, Node]]:
-    reference = probe.reference
-    swaps = {
-        value.node: reference.values[name].node
-        for name, value in other.named.items()
-        if name in reference.values and value.node.axes < other.first.node.axes
-    }
     text = (
         f"{label} is applied to the running statistics: they are constants in this mode, so the "
         "mean and variance terms are extra"
@@ -56,12 +56,37 @@ def _on_these_statistics(
         else f"{label} is applied to the batch statistics: they depend on the input in this mode, "
         "so the mean and variance terms are missing"
     )
-    yield text, substitute([other.gradients[of]], swaps)[0]
-    try:
-        basis = Basis(Sample(other, probe.sizes, probe.values))
-        yield text, substitute([basis.node(basis(other.gradients[of]))], swaps)[0]
-    except TooLargeError:
-        pass
+    return ((text, node) for node in _transplanted(probe, other, probe.reference, of))
+
+
+def _transplanted(probe: Sample, source: Reference, target: Reference, of: str) -> Iterator[Node]:
+    """One mode's formula, by the chain rule and simplified, on another mode's statistics."""
+    swaps = {
+        value.node: target.values[name].node
+        for name, value in source.named.items()
+        if name in target.values and value.node.axes < source.first.node.axes
+    }
+    yield substitute([source.gradients[of]], swaps)[0]
+    with suppress(TooLargeError):
+        basis = Basis(Sample(source, probe.sizes, probe.values))
+        yield substitute([basis.node(basis(source.gradients[of]))], swaps)[0]
+
+
+def wrong_operand(basis: Basis, graph: Node, of: str) -> str:
+    """Whether one named value, put in the place of another, makes the function right."""
+    reference = basis.reference
+    named = {name: Reader(reference, {}).expression(name) for name in derived_names(reference)}
+    named |= {name: node for node, name in reference.labels.items()}
+    for old in walk([graph], stop=reference.labels):
+        for name, new in named.items() if old in reference.labels else ():
+            if new.axes == old.axes and new is not old:
+                # What the forward computes from the old value stays as it is.
+                kept = {node: node for node in reference.labels}
+                if basis.coincide(
+                    substitute([graph], kept | {old: new})[0], reference.gradients[of]
+                ):
+                    return f"wrong operand: it uses {reference.labels[old]} where {name} is needed"
+    return ""
 
 
 def other_statistics(basis: Basis, of: str) -> Iterator[tuple[str, Node]]:

@@ -5,8 +5,9 @@ from typing import Any
 
 import sympy
 
-from bngraph.checker.diagnosis.basis import Basis, Polynomial, Symbol, powers, terms
+from bngraph.checker.diagnosis.basis import Basis
 from bngraph.checker.diagnosis.counts import count_fraction, count_text
+from bngraph.checker.diagnosis.vocabulary import Polynomial, Symbol, powers, terms
 from bngraph.graph.node import walk
 
 _HALF = sympy.Rational(1, 2)
@@ -26,7 +27,7 @@ def spreads(basis: Basis, polynomial: Polynomial) -> list[Symbol]:
 def wrong_axes(basis: Basis, foreign: Symbol) -> str:
     """Whether a spread holds sums over axes that none of the forward's statistics has."""
     reference = basis.reference
-    inside = basis.bases.get(foreign, foreign).free_symbols
+    inside = (basis.bases.get(foreign) or foreign).free_symbols
     summed = {axis for symbol in inside if symbol in basis.sums for axis in basis.sums[symbol][1]}
     right = [node.attr for node in reference.forward if node.is_reduction]
     if not summed or not right or summed in right:
@@ -66,7 +67,8 @@ def _causes(basis: Basis, theirs: Polynomial, ours: Polynomial, exponent: Any) -
     if exponent != 1:
         yield f"{name} is {'inside' if exponent == 2 else 'outside'} the square root"
     if own_eps == 0 and eps != 0:
-        yield f"{name} is dropped"
+        used = basis.node(eps) in walk([basis.node(theirs)])
+        yield f"{name} is not added" if used else f"{name} is dropped"
     elif own_eps.is_number and own_eps != eps:
         yield f"{name} is hard-coded, fixed at {float(own_eps):g}"
     elif own_eps != eps:

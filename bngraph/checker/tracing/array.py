@@ -15,7 +15,7 @@ from bngraph.checker.axes import Dim, Dims, dims_text, exact, flat
 from bngraph.checker.tracing.memory import WHOLE, Buffer, Key, Loop
 from bngraph.checker.tracing.session import ACTIVE, stop
 from bngraph.checker.tracing.sizes import Shape, Size, node_of_size, symbolic_shape
-from bngraph.graph.node import Node, apply, const
+from bngraph.graph.node import Node, apply, const, input_node
 from bngraph.prover.domain import Sign, signs
 
 
@@ -161,6 +161,8 @@ class Symbolic:
 
 
 def indices(dim: Dim) -> Iterator[Any]:
+    if not ACTIVE.get().selections.keys().isdisjoint(dim):
+        stop("a loop goes over the elements that a mask selects")
     return iter(Loop(dim) if dim else [0])
 
 
@@ -223,8 +225,8 @@ def lift(value: Any) -> Symbolic:
     if isinstance(value, Size):
         return Symbolic.holding(node_of_size(value.expression), ())
     dims: Dims = ()
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    if isinstance(value, np.ndarray | np.generic) or isinstance(value, tensor):
+    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(value, (np.ndarray, np.generic, tensor)):
         if math.prod(value.shape) != 1:
             stop(f"it uses an array of the fixed shape {tuple(value.shape)}")
         value, dims = value.item(), ((),) * len(value.shape)
@@ -236,7 +238,7 @@ def lift(value: Any) -> Symbolic:
 
 
 def kind_of(arrays: list[Symbolic]) -> type[Symbolic]:
-    return max(map(type, arrays), key=lambda kind: kind.rank)
+    return type(max(arrays, key=lambda array: array.rank))
 
 
 def common_dim(pairs: list[tuple[Dim, Symbolic]]) -> Dim:
@@ -267,7 +269,13 @@ def combine(build: Callable[..., Node], *operands: object) -> Symbolic:
     dims = broadcast(arrays)
     full = (array.order for array in arrays if len(array.order) == len(flat(dims)))
     node = build(*(array.node for array in arrays))
-    return kind_of(arrays).holding(node, dims, next(full, None), boolean=node.boolean)
+    # A comparison of constants folds to 0 or 1, and is still a truth value.
+    boolean = node.boolean or (node.op == "const" and _is_test(build, len(arrays)))
+    return kind_of(arrays).holding(node, dims, next(full, None), boolean=boolean)
+
+
+def _is_test(build: Callable[..., Node], arity: int) -> bool:
+    return build(*(input_node(f"operand {position}") for position in range(arity))).boolean
 
 
 def primitive(op: str) -> Callable[..., Symbolic]:

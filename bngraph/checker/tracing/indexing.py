@@ -1,27 +1,44 @@
-"""Subscripts: `None`, whole slices, a loop's index, and assignment under a mask."""
+"""Subscripts: `None`, whole slices, a loop's index, and boolean masks."""
 
 from typing import Any
 
 import sympy
 
-from bngraph.checker.axes import Dim
-from bngraph.checker.tracing.array import Symbolic, lift, primitive
+from bngraph.checker.axes import Dim, Dims, flat
+from bngraph.checker.tracing.array import Symbolic
 from bngraph.checker.tracing.memory import Index
-from bngraph.checker.tracing.session import stop
+from bngraph.checker.tracing.session import ACTIVE, stop
 from bngraph.checker.tracing.sizes import expression_of, extent
+from bngraph.graph.node import apply
 
 
 def getitem(array: Symbolic, subscript: Any) -> Symbolic:
+    if _is_mask(subscript):
+        return array.holding(array.node, _selected_dims(array, subscript))
     view = _view(array, subscript)
     return view if view.mutable else view.copied()
 
 
 def setitem(array: Symbolic, subscript: Any, value: object) -> None:
-    if isinstance(subscript, Symbolic) and subscript.buffer.boolean and not any(lift(value).dims):
-        mask = subscript.viewed(subscript.dims + ((),) * (array.ndim - subscript.ndim))
-        array.assign(primitive("where")(mask, value, array))
-    else:
+    if not _is_mask(subscript):
         _view(array, subscript).assign(value)
+        return
+    chosen = getitem(array, subscript).assign(value).node
+    merged = apply("where", subscript.node, chosen, array.node)
+    array.assign(array.holding(merged, array.dims))
+
+
+def _is_mask(subscript: object) -> bool:
+    return isinstance(subscript, Symbolic) and subscript.buffer.boolean
+
+
+def _selected_dims(array: Symbolic, mask: Symbolic) -> Dims:
+    if mask.dims != array.dims[: mask.ndim]:
+        stop("wrong axes: a mask does not have the leading axes of its array", suspect=True)
+    selections, selection = ACTIVE.get().selections, (mask.node, flat(mask.dims))
+    name = next((n for n in selections if selections[n] == selection), f"?{len(selections)}")
+    selections[name] = selection
+    return ((*flat(mask.dims), name), *array.dims[mask.ndim :])
 
 
 def _view(array: Symbolic, subscript: Any) -> Symbolic:
@@ -54,8 +71,10 @@ def _select(dim: Dim, item: Any) -> tuple[set[tuple[str, str]], Dim]:
         start, length = expression_of(item), 1
         start = sympy.S.Zero if start == -1 and not dim else start
     if start is None or length is None:
-        stop("a subscript picks elements by a mask, by a list or with a step")
-    offset, fixed = sympy.expand(start), set()
+        stop(
+            "a subscript picks elements by a list, by a mask among other subscripts, or with a step"
+        )
+    offset, fixed = sympy.expand(start), set[tuple[str, str]]()
     while index := _leading_index(offset, dim):
         index.loop.order, dim = dim[: len(index.loop.axes)], dim[len(index.loop.axes) :]
         offset = sympy.expand(offset - index * extent(dim))

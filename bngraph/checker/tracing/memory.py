@@ -95,7 +95,7 @@ class Loop:
     def __iter__(self) -> Iterator[Size]:
         session = ACTIVE.get()
         session.loops.append(self)
-        variables = []
+        variables, states = [], []
         for round in range(2):
             index = Index("index", integer=True, nonnegative=True)
             index.loop, index.round = self, round
@@ -104,10 +104,11 @@ class Loop:
                 stop("a loop is left early, or two loops advance together")
             frame = session.frame()
             variables.append(dict(frame.f_locals) if frame else {})
+            states.append({name: _plain_state(value) for name, value in variables[-1].items()})
             if round == 0:
                 self._hide_first_round()
         session.finished.append(session.loops.pop())
-        self._close(*variables)
+        self._close(variables[0], variables[1], states)
 
     def _cells(self) -> list[Cell]:
         return [(buffer, key) for buffer, key in self.written if key in buffer.cells]
@@ -123,9 +124,11 @@ class Loop:
                 self._carried[unknown] = (buffer, key), value
                 buffer.cells[key] = unknown
 
-    def _close(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> None:
-        for name, value in second.items():
-            if _is_plain(value) and not (_is_plain(first.get(name)) and first[name] == value):
+    def _close(
+        self, first: Mapping[str, Any], second: Mapping[str, Any], states: list[dict[str, Any]]
+    ) -> None:
+        for name in states[1]:
+            if states[1][name] and states[0].get(name) != states[1][name]:
                 stop(f"`{name}` changes from one iteration of a loop to the next")
         variables = {
             (getattr(first.get(name), "buffer", None), getattr(value, "buffer", None))
@@ -170,8 +173,13 @@ class Loop:
         return _total(start) + sum_over(self.restored(step, 1), self.axes)
 
 
-def _is_plain(value: object) -> bool:
-    return isinstance(value, int | float | str)
+def _plain_state(value: object) -> list[object]:
+    """The Python numbers and strings in a variable, which a loop could count in unobserved."""
+    if isinstance(value, dict | list | tuple):
+        parts = list(value.values() if isinstance(value, dict) else value)
+    else:
+        parts = [value, *getattr(value, "__dict__", {}).values()]
+    return [part for part in parts if isinstance(part, int | float | str)]
 
 
 def _total(terms: list[tuple[int, Node]]) -> Node:

@@ -10,9 +10,9 @@ from bngraph.checker.axes import flat
 from bngraph.checker.tracing import reductions, shapes
 from bngraph.checker.tracing.array import Creation, Symbolic, lift, primitive
 from bngraph.checker.tracing.common_functions import COMMON, Table
+from bngraph.checker.tracing.reductions import max_over, mean_over, sum_over
 from bngraph.checker.tracing.session import stop
 from bngraph.checker.tracing.sizes import Size
-from bngraph.graph.node import max_over, mean_over, sum_over
 
 
 def _summing(reducer: reductions.Reducer) -> Callable[..., Symbolic]:
@@ -87,6 +87,19 @@ def _copy(array: Symbolic, order: str = "C") -> Symbolic:
     return array.copied({"C": None, "F": flat(array.dims[::-1])}.get(order, array.order))
 
 
+def _take(a: Any, indices: Any, axis: int | None = None) -> Any:
+    if not isinstance(a, Symbolic):
+        return np.take(as_array(NumpyArray, a), indices)
+    return (shapes.flatten(a) if axis is None else shapes.moveaxis(a, axis, 0))[indices].copied()
+
+
+def _over_axes(function: Callable[..., Symbolic], a: Symbolic, axes: Any) -> Symbolic:
+    for axis in shapes.listed([axes]):
+        reduced = function(a, axis)
+        a = reduced if reduced.ndim == a.ndim else shapes.expand_dims(reduced, axis)
+    return a
+
+
 def _at_least(rank: int) -> Callable[..., Symbolic]:
     return lambda array: lift(array).viewed(((),) * (rank - lift(array).ndim) + lift(array).dims)
 
@@ -115,6 +128,9 @@ _FUNCTIONS: Table = {
     "rollaxis": lambda a, axis, start=0: shapes.permute(
         a, np.rollaxis(np.empty(range(a.ndim)), axis, start).shape
     ),
+    "split": shapes.split,
+    "take": _take,
+    "apply_over_axes": _over_axes,
     "expand_dims": shapes.expand_dims,
     "repeat": shapes.repeat,
     "broadcast_arrays": shapes.broadcast_together,
@@ -122,7 +138,7 @@ _FUNCTIONS: Table = {
     "column_stack": lambda columns: shapes.gather(columns, 1, stacked=columns[0].ndim == 1),
     "atleast_1d": _at_least(1),
     "atleast_2d": _at_least(2),
-    **dict.fromkeys(("asarray", "asanyarray"), Creation(as_array)),
+    **dict.fromkeys(("asarray", "asanyarray", "require"), Creation(as_array)),
     "array": Creation(new_array),
     "ascontiguousarray": contiguous,
     "astype": _astype,
@@ -136,9 +152,7 @@ _FUNCTIONS: Table = {
     "isscalar": lambda a: not lift(a).dims,
     "result_type": lambda *items: np.result_type(*map(_dtype, items)),
 }
-_SHARED_METHODS = (
-    "sum mean max min var std reshape ravel transpose swapaxes squeeze repeat clip dot astype"
-)
+_SHARED_METHODS = "any all take sum mean max min var std reshape ravel transpose swapaxes squeeze repeat clip dot astype"
 
 
 def ufunc_method(name: str, method: str) -> Callable[..., Any] | None:

@@ -10,11 +10,39 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bngraph.checker.axes import flat
 from bngraph.checker.tracing.array import Symbolic, common_dim, kind_of, lift, primitive
-from bngraph.checker.tracing.session import stop
+from bngraph.checker.tracing.session import ACTIVE, stop
 from bngraph.checker.tracing.shapes import flatten, gather
-from bngraph.graph.node import Node, apply, max_over, mean_over, size, sum_over
+from bngraph.checker.tracing.sizes import extent, node_of_size
+from bngraph.graph import node as graph
+from bngraph.graph.node import Node, apply
 
 Reducer = Callable[[Node, Iterable[str]], Node]
+
+
+def _unmasked(node: Node, axes: Iterable[str], filler: Node) -> tuple[Node, list[str]]:
+    """A reduction over what a mask selects, as one over all elements."""
+    selections, listed = ACTIVE.get().selections, list(axes)
+    for name in selections.keys() & listed:
+        node = apply("where", selections[name][0], node, filler)
+    return node, [axis for axis in listed if axis not in selections]
+
+
+def _count(axes: Iterable[str]) -> Node:
+    listed = list(axes)
+    plain = ACTIVE.get().selections.keys().isdisjoint(listed)
+    return graph.size(listed) if plain else node_of_size(extent(listed))
+
+
+def sum_over(node: Node, axes: Iterable[str]) -> Node:
+    return graph.sum_over(*_unmasked(node, axes, graph.ZERO))
+
+
+def mean_over(node: Node, axes: Iterable[str]) -> Node:
+    return sum_over(node, axes) / _count(axes)
+
+
+def max_over(node: Node, axes: Iterable[str]) -> Node:
+    return graph.max_over(*_unmasked(node, axes, -graph.INFINITY))
 
 
 def reduced(reducer: Reducer, value: Any, axis: Any, keepdims: bool) -> Symbolic:
@@ -36,7 +64,7 @@ def min_over(node: Node, axes: Iterable[str]) -> Node:
 def variance(correction: Any) -> Reducer:
     def over(node: Node, axes: Iterable[str]) -> Node:
         squares = sum_over((node - mean_over(node, axes)) ** 2, axes)
-        return squares / (size(axes) - lift(correction).node)
+        return squares / (_count(axes) - lift(correction).node)
 
     return over
 

@@ -63,6 +63,8 @@ class Session:
     overwrites: list[Overwrite] = field(default_factory=list)
     sites: dict[Node, Site] = field(default_factory=dict)
     names: dict[Node, str] = field(default_factory=dict)
+    # `x[mask]` has the mask's axes and one more, which starts with `?` and stands for the mask.
+    selections: dict[str, tuple[Node, tuple[str, ...]]] = field(default_factory=dict)
     uses_half: bool = False
     stopped: Untraceable | None = None
     operations: int = 0

@@ -141,6 +141,12 @@ def repeat(array: Symbolic, repeats: Any, axis: int | None = None) -> Symbolic:
     return array.viewed(tuple(dims)).copied()
 
 
+def split(array: Symbolic, count: Any, axis: int = 0) -> Symbolic:
+    """The parts as one array, whose first dimension a loop can go over."""
+    position = normalize_axis_index(axis, array.ndim)
+    return moveaxis(unflatten(array, position, (count, -1)), position, 0)
+
+
 def cast(array: Symbolic, dtype: Any) -> Symbolic:
     """A change of precision changes nothing over the reals. It copies unless it is a no-op."""
     name = dtype_name(dtype)
@@ -169,8 +175,10 @@ def filled(kind: type[Symbolic], dims: Dims, value: Any, dtype: Any, order: Dim 
     return kind.holding(node, dims, order, boolean=name == "bool")
 
 
-def gather(items: Sequence[Any], axis: int = 0, *, stacked: bool = True) -> Symbolic:
+def gather(items: Any, axis: int = 0, *, stacked: bool = True) -> Symbolic:
     """The array that a list makes, to which each round of a loop has added one item."""
+    if isinstance(items, Symbolic):
+        items = list(iter(items))
     arrays = [gather(item) if isinstance(item, list | tuple) else lift(item) for item in items]
     dims, new = list(arrays[0].dims), _loop_axes(arrays)
     if stacked:

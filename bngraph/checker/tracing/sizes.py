@@ -14,7 +14,7 @@ import sympy
 
 from bngraph.checker.axes import Dim, Dims, exact
 from bngraph.checker.tracing.session import ACTIVE, stop
-from bngraph.graph.node import Node, const, size
+from bngraph.graph.node import Node, const, size, sum_over
 
 
 @cache
@@ -24,8 +24,10 @@ def size_symbol(axis: str) -> sympy.Symbol:
 
 def extent(axes: Iterable[str]) -> Any:
     """The number of elements that `axes` span, as a sympy expression."""
-    pinned = ACTIVE.get().pinned
-    return sympy.Mul(*(pinned.get(axis) or size_symbol(axis) for axis in axes))
+    session, listed = ACTIVE.get(), list(axes)
+    masked = {axis for name in listed if name[0] == "?" for axis in session.selections[name][1]}
+    lengths = (session.pinned.get(a) or size_symbol(a) for a in listed if a not in masked)
+    return sympy.Mul(*lengths)
 
 
 def expression_of(number: object) -> Any:
@@ -50,6 +52,8 @@ def node_of_size(expression: Any) -> Node:
         return const(Fraction(expression.p, expression.q))
     if expression.is_Dummy:
         stop("a loop's index is used as a number")
+    if expression.is_Symbol and expression.name in ACTIVE.get().selections:
+        return sum_over(*ACTIVE.get().selections[expression.name])
     if expression.is_Symbol:
         return size([expression.name])
     parts = [node_of_size(part) for part in expression.args]
@@ -57,7 +61,7 @@ def node_of_size(expression: Any) -> Node:
         return 1 / parts[0] if parts[1].is_const(-1) else parts[0] ** parts[1]
     if not (expression.is_Add or expression.is_Mul):
         stop(f"the size {expression} is not a product or a sum of sizes")
-    axes = [part.name for part in expression.args if part.is_Symbol and expression.is_Mul]
+    axes = [min(part.attr) for part in parts if part.op == "size" and expression.is_Mul]
     others = [part for part in parts if part.op != "size"] if axes else parts
     combine = operator.add if expression.is_Add else operator.mul
     combined: Node = reduce(combine, [*others, size(axes)] if axes else others)
@@ -79,8 +83,8 @@ def _holds(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
     """Decides a comparison for all sizes if it can, and otherwise records a guard."""
     difference = sympy.expand(left - right)
     symbols = difference.free_symbols
-    if any(symbol.is_Dummy for symbol in symbols):
-        stop("a branch depends on a loop's index")
+    if any(symbol.is_Dummy or symbol.name[0] == "?" for symbol in symbols):
+        stop("a branch depends on a loop's index, or on how many elements a mask selects")
     from_zero = {s: 1 + sympy.Dummy(integer=True, nonnegative=True) for s in symbols}
     always = relation(sympy.expand(difference.xreplace(from_zero)), 0)
     if always in (sympy.true, sympy.false):

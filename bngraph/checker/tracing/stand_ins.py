@@ -19,11 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from bngraph.checker.tracing import shapes
-from bngraph.checker.tracing.array import Symbolic, indices, lift
+from bngraph.checker.tracing import iteration
+from bngraph.checker.tracing.array import Symbolic, lift
 from bngraph.checker.tracing.numpy_functions import NumpyArray, as_array
-from bngraph.checker.tracing.session import ACTIVE, stop
-from bngraph.checker.tracing.sizes import Shape, Size, as_number, axes_spanning, expression_of
+from bngraph.checker.tracing.session import ACTIVE
+from bngraph.checker.tracing.sizes import Shape, Size
 from bngraph.checker.tracing.torch_functions import TorchArray
 
 _LIBRARIES: dict[str, type[Symbolic]] = {
@@ -43,7 +43,7 @@ _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "p
 def is_symbolic(value: object) -> bool:
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
         return any(map(is_symbolic, value))
-    return isinstance(value, Symbolic | Size | _Range)
+    return isinstance(value, Symbolic | Size | iteration.Run)
 
 
 def _real(value: Any) -> Any:
@@ -79,73 +79,6 @@ class StandIn:
     __ror__ = __or__
 
 
-class _Range:
-    """`range(C)`, or `range(0, C, k)` where `k` is the length of C's inner axes."""
-
-    def __init__(self, *bounds: Any) -> None:
-        start, end, self.step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-        if expression_of(start) != 0:
-            stop("a loop skips a part of an axis")
-        count = expression_of(end) / expression_of(self.step)
-        if not count.is_integer:
-            stop(f"a loop goes over {end} in blocks of {self.step}")
-        self.axes = axes_spanning(as_number(count))
-
-    def __iter__(self) -> Iterator[Any]:
-        return (index * self.step for index in indices(self.axes))
-
-    __reversed__ = __iter__
-
-    def __getitem__(self, index: Any) -> Any:
-        return index * self.step
-
-
-def _is_loop_list(items: Any) -> bool:
-    """Whether a list holds what the two rounds of a loop gave."""
-    if not isinstance(items, list | tuple) or len(items) != 2:
-        return False
-    if not all(isinstance(item, Symbolic) for item in items):
-        return False
-    return any("#" in axis for axis in items[0].node.axes - items[1].node.axes)
-
-
-def _length(value: Any) -> Any:
-    if _is_loop_list(value):
-        value = shapes.gather(value)
-    return value.shape[0] if isinstance(value, Symbolic) else len(value)
-
-
-def _sum(items: Iterable[Any], start: Any = 0) -> Any:
-    listed = items if isinstance(items, Symbolic) else list(items)
-    if isinstance(listed, Symbolic) or _is_loop_list(listed):
-        return start + NumpyArray.call("sum", (listed, 0), {})
-    return sum(listed, start)
-
-
-def _zip(*sequences: Any, strict: bool = False) -> Iterator[Any]:
-    if not all(isinstance(each, Symbolic | _Range) for each in sequences):
-        return zip(*sequences, strict=strict)
-    first = sequences[0]
-    axes = first.axes if isinstance(first, _Range) else first.dims[0]
-    return (tuple(each[index] for each in sequences) for index in indices(axes))
-
-
-def _enumerate(items: Any, start: int = 0) -> Iterator[Any]:
-    if not isinstance(items, Symbolic):
-        return enumerate(items, start)
-    return ((index + start, items[index]) for index in indices(items.dims[0]))
-
-
-def _nested(*loops: Any) -> Iterator[tuple[Any, ...]]:
-    if not loops:
-        return iter([()])
-    return ((first, *rest) for first in loops[0] for rest in _nested(*loops[1:]))
-
-
-def _ndindex(*lengths: Any) -> Iterator[tuple[Any, ...]]:
-    return _nested(*((_Range if is_symbolic(n) else range)(n) for n in shapes.listed(lengths)))
-
-
 def _extreme(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
     def function(*values: Any, **options: Any) -> Any:
         arrays = len(values) == 2 and any(isinstance(value, Symbolic) for value in values)
@@ -177,13 +110,13 @@ def _converter(dtype: Any) -> Callable[[Any], Any]:
 
 
 _BUILTINS = {
-    "len": StandIn(len, _length),
-    "range": StandIn(range, _Range),
+    "len": StandIn(len, iteration.length),
+    "range": StandIn(range, iteration.axis_range),
     "float": StandIn(float, _converter(float)),
     "int": StandIn(int, _converter(int)),
-    "sum": StandIn(sum, _sum, eager=True),
-    "zip": StandIn(zip, _zip),
-    "enumerate": StandIn(enumerate, _enumerate),
+    "sum": StandIn(sum, iteration.total, eager=True),
+    "zip": StandIn(zip, iteration.zipped),
+    "enumerate": StandIn(enumerate, iteration.enumerated),
     "max": StandIn(max, _extreme("maximum", max)),
     "min": StandIn(min, _extreme("minimum", min)),
     "isinstance": StandIn(isinstance, _isinstance),
@@ -206,10 +139,11 @@ def _stand_ins() -> dict[int, StandIn]:
     ]
     numbers = (np.float16, np.float32, np.float64, np.int32, np.int64)
     found += [StandIn(number, _converter(number)) for number in numbers]
-    found += [StandIn(np.ndindex, _ndindex), StandIn(itertools.product, _nested)]
-    found += [StandIn(math.fsum, _sum, eager=True)]
+    found += [StandIn(np.ndindex, iteration.ndindex), StandIn(itertools.product, iteration.nested)]
+    found += [StandIn(math.fsum, iteration.total, eager=True)]
+    found += [StandIn(np.arange, iteration.axis_range)]
     if torch := sys.modules.get("torch"):
-        found.append(StandIn(torch.Size, Shape))
+        found += [StandIn(torch.Size, Shape), StandIn(torch.arange, iteration.axis_range)]
     if lax := sys.modules.get("jax.lax"):
         found.append(StandIn(lax.rsqrt, lambda value: lift(value) ** -0.5))
     return {id(each.real_function): each for each in found}

@@ -9,9 +9,9 @@ from bngraph.checker.tracing import reductions, shapes
 from bngraph.checker.tracing.array import Creation, Symbolic, lift, primitive
 from bngraph.checker.tracing.common_functions import COMMON, CONSTANTS, Table, clip
 from bngraph.checker.tracing.numpy_functions import NumpyArray, as_array, contiguous, new_array
+from bngraph.checker.tracing.reductions import max_over, mean_over, sum_over
 from bngraph.checker.tracing.session import stop
 from bngraph.checker.tracing.torch_layers import LAYERS
-from bngraph.graph.node import max_over, mean_over, sum_over
 
 
 def _reduce(
@@ -120,6 +120,8 @@ _FUNCTIONS: Table = {
     **{name: COMMON[meaning] for name, meaning in _SYNONYMS.items()},
     "relu": _relu,
     **LAYERS,
+    "chunk": shapes.split,
+    "split": lambda array, size, axis=0: shapes.split(array, array.shape[axis] // size, axis),
     "unbind": lambda array, axis=0: shapes.moveaxis(array, axis, 0),
     "clamp_min": clip,
     "clamp_max": lambda array, max: clip(array, None, max),

@@ -205,10 +205,7 @@ def bound_names(h, mean, inv_var, gamma, dy):
 @right(BN, layout="NC")
 def branches_on_size(x, scale, mean, inv_std, dy):
     z = (x - mean) * inv_std
-    if len(x) > 100:
-        average = dy.mean(0)
-    else:
-        average = dy.sum(0) / max(len(x), 1)
+    average = dy.mean(0) if len(x) > 100 else dy.sum(0) / max(len(x), 1)
     return scale * inv_std * (dy - average - z * (dy * z).mean(0)), (dy * z).sum(0), dy.sum(0)
 
 
