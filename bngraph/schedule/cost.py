@@ -15,9 +15,12 @@ from bngraph.schedule.launch import Launch
 from bngraph.schedule.tiling import blocks_per_sm, folded_rows
 
 _SECTOR_BYTES = 32
-# Not fitted. An SM issues 128 threads' instructions a cycle, at about 1.7 GHz.
-_INSTRUCTIONS_PER_MICROSECOND = 128 * 1700
+# Not fitted. An SM can issue 128 threads' instructions a cycle, at about 1.7 GHz, and with so few
+# warps is taken to reach three quarters of that.
+_INSTRUCTIONS_PER_MICROSECOND = 128 * 1700 * 0.75
 _LATENCY = 0.5
+# Where arithmetic takes about as long as memory, neither hides all of the other.
+_UNHIDDEN = 0.6
 # A second read counts on L2, which other work may take, so it must win by more than noise; and
 # by more than the model's error, unless reading once would take more barriers.
 _REREADING, NEEDLESS_REREADING = 1.03, 1.12
@@ -80,7 +83,7 @@ class Load:
     exchanged: float
     # The round trips to memory that a thread waits out, one after another, in each tile.
     batches: int
-    # Those that the first tile starts with: vectors under 16 bytes are parked through registers.
+    # Those that park a tile: vectors under 16 bytes pass through registers, about four at a time.
     opening_batches: int
     # Over all the threads of one tile.
     instructions: int
@@ -103,15 +106,15 @@ def microseconds(load: Load, device: Device, k: Constants = FITTED) -> float:
     for count, tiles in ((waves - 1, at_once), (1, last)):
         busiest = -(-tiles // device.sm_count) * device.sm_count / k.sm_peak
         issuing = -(-tiles // device.sm_count) * load.instructions / _INSTRUCTIONS_PER_MICROSECOND
-        transfer += count * max(max(tiles, busiest) * moved / load.tiles / rate, issuing)
+        moving = max(tiles, busiest) * moved / load.tiles / rate
+        transfer += count * max(moving, issuing, _UNHIDDEN * (moving + issuing))
 
-    wait = k.tile + load.stages * k.fold * load.folded
+    wait = k.tile + load.stages * k.fold * load.folded + load.opening_batches * _LATENCY
     if load.exchanged:
         wait += load.stages * (k.barrier + k.exchange * load.exchanged)
     apart = max(at_once // load.together, 1)
     hiding = float(min(sharing, apart) ** k.overlap * min(apart, device.sm_count) ** k.drift)
     waiting = wait * (1 + (waves - 1) / hiding)
-    waiting += load.opening_batches * _LATENCY
     # However much overlaps, a thread cannot beat the latency of its own loads.
     time = max(transfer + waiting, waves * (load.batches + 1) * _LATENCY)
     if load.again_bytes:
@@ -157,6 +160,6 @@ def load_of(launch: Launch, sizes: Mapping[str, int], device: Device) -> Load:
         folded=entries / shape.threads + geometry.lanes - 1,
         exchanged=gathered if tiling.barrier else 0,
         instructions=tiling.steps * shape.threads * sum(demands.instructions[at] for at in sweeps),
-        opening_batches=-(-tiling.keep // 8) if narrow and launch.parked else 0,
+        opening_batches=-(-tiling.keep // 4) if narrow and launch.parked else 0,
         batches=math.ceil(gathered / 4) if launch.phase == "merge" else batches,
     )

@@ -71,6 +71,21 @@ def test_every_shipped_rule(case, target):
     assert_no_spills(plans_of(rule, {}, shape, dtype, target[1]), *target)
 
 
+@bg.rule(x="n c ...", scale=bg.param("c", init=1))
+def norm_and_gelu(x, scale):
+    centred = x - x.mean("n ...")
+    y = centred * bg.rsqrt((centred**2).mean("n ...") + 1e-5) * scale
+    return y * (1 + bg.erf(y / 2**0.5)) / 2
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("layout", "side"), [("NCHW", 27), ("NCHW", 28), ("NHWC", 28)])
+def test_long_arithmetic_keeps_to_registers_too(layout, side, dtype):
+    shape = (64, 96, side, side) if layout == "NCHW" else (64, side, side, 96)
+    assert_no_spills(plans_of(norm_and_gelu, {"layout": layout}, shape, dtype, 90), 12, 90)
+
+
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])

@@ -97,25 +97,29 @@ struct Sweeper {
     typename Sweep::Inputs inputs[BATCH] = {};
     if (on_chip) load<true>(inputs, first, direction, left);
     else load<false>(inputs, first, direction, left);
-#pragma unroll
-    for (int start = 0; start < BATCH; start += FEW) {
-      if (start > 0 && start >= left) break;
-      if (RUN == BATCH) restart();
-      const bool opens = RUN == BATCH || done % RUN == 0;
-#pragma unroll
-      for (int i = start; i < start + FEW; ++i) {
-        const int step = first + i * direction;
-        if (i == start || i < left)
-          Sweep::compute(args, place(tile.slab, step), inputs[i], cells, fresh, opens && i == start,
-                         sums[Form::COLUMN_STEPS ? step : 0]);
-      }
-      if (RUN > BATCH && left > BATCH && (done + BATCH) % RUN) break;
+    compute<0>(inputs, first, direction, done, left);
+    if (Sweep::LAST && on_chip && !tile.two_buffers()) refill(first, direction, left);
+  }
+
+  // A recursion, because NVRTC declines to unroll a large loop and then keeps `inputs` in memory.
+  template <int I>
+  BN_INLINE void compute(const typename Sweep::Inputs (&inputs)[BATCH], int first, int direction,
+                         int done, int left) {
+    constexpr bool STARTS = I % FEW == 0, ENDS = (I + 1) % FEW == 0;
+    if (STARTS && I > 0 && I >= left) return;
+    if (STARTS && RUN == BATCH) restart();
+    const int step = first + I * direction;
+    if (STARTS || I < left)
+      Sweep::compute(args, place(tile.slab, step), inputs[I], cells, fresh,
+                     STARTS && (RUN == BATCH || done % RUN == 0),
+                     sums[Form::COLUMN_STEPS ? step : 0]);
+    if (ENDS && (RUN == BATCH || left <= BATCH || (done + BATCH) % RUN == 0)) {
 #pragma unroll
       for (int lane = 0; lane < LANES; ++lane)
         totals[lane] = AFRESH ? Sweep::merged(totals[lane], fresh[lane]) : fresh[lane];
       if (RUN > BATCH) restart();
     }
-    if (Sweep::LAST && on_chip && !tile.two_buffers()) refill(first, direction, left);
+    if constexpr (I + 1 < BATCH) compute<I + 1>(inputs, first, direction, done, left);
   }
 
   template <bool ON_CHIP>
