@@ -96,8 +96,7 @@ def group_norm(
 ) -> Tensor:
     """As `torch.nn.functional.group_norm`."""
     cast, output = autocast("group_norm", input), None
-    # PyTorch refuses a lone sample with one value in each group.
-    if ordinary(cast, (weight, bias)) and num_groups > 0 and input.numel() != num_groups:
+    if ordinary(cast, (weight, bias)) and _has_groups(input, num_groups):
         output = _attempt(_GROUP_NORM, cast, weight, bias, eps, lengths=(num_groups,))
     return stock.group_norm(input, num_groups, weight, bias, eps) if output is None else output
 
@@ -131,6 +130,12 @@ def rms_norm(
         small = torch.finfo(computed_in).eps if eps is None else eps
         output = _attempt(_RMS_NORM, cast, weight, small, lengths=tuple(normalized_shape))
     return stock.rms_norm(input, normalized_shape, weight, eps) if output is None else output
+
+
+def _has_groups(input: Tensor, groups: int) -> bool:
+    """PyTorch refuses a lone sample with one value in each group and, from 2.14, an empty one."""
+    count = input.numel()
+    return groups > 0 and count != groups and (count > 0 or all(n > 0 for n in input.shape[1:]))
 
 
 def _is_shape(shape: object) -> bool:
