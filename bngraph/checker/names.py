@@ -59,6 +59,10 @@ def is_cotangent(name: str) -> bool:
     return bare in _COTANGENTS or (not _synonym(bare, ["y"]) and bool(gradient_of(name, ["y"])))
 
 
+def is_cache(name: str) -> bool:
+    return _bare(name) in ("cache", "ctx", "saved", "residuals", "res")
+
+
 def meaning(name: str, known: Collection[str], cotangents: Collection[str]) -> str | None:
     """The known name that `name` means, if any. An ambiguous one raises."""
     bare = _bare(name)
@@ -81,7 +85,7 @@ def meaning(name: str, known: Collection[str], cotangents: Collection[str]) -> s
 def unknown_name(name: str, owner: str, known: Collection[str]) -> OptionError:
     close = difflib.get_close_matches(name, known, n=1)
     advice = f"say what it is with --bind {name}={close[0] if close else 'NAME'}"
-    if _bare(name) in ("cache", "ctx", "saved", "residuals"):
+    if is_cache(name):
         advice = "name the forward that makes it with --forward FILE:NAME"
     return OptionError(f"{owner} uses `{name}`, which is none of {', '.join(known)}: {advice}")
 

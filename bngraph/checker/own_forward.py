@@ -19,6 +19,7 @@ from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Function
 from bngraph.checker.differences import finite_differences, forward_outputs
 from bngraph.checker.matching import Wiring, match_function, natural_dims
+from bngraph.checker.proof import idle_floors
 from bngraph.checker.reference import Reference, Role, Source, spelled_dims, spelled_sizes
 from bngraph.checker.samples import Recipe, Sample, draw, usual_sizes
 from bngraph.checker.subjects import Backward
@@ -26,7 +27,7 @@ from bngraph.checker.tracing.session import Session, Untraceable
 from bngraph.checker.tracing.tracer import traced_value, tracing
 from bngraph.errors import OptionError, RuleError
 from bngraph.graph.evaluation import Array
-from bngraph.graph.node import input_node, walk
+from bngraph.graph.node import input_node, substitution, walk
 from bngraph.graph.patterns import Pattern, parse_pattern
 from bngraph.graph.signature import Declaration, Input
 from bngraph.graph.trace import unused_name
@@ -224,14 +225,16 @@ def _traced(forward: Function, hints: Sizes) -> Reference:
     reference = _with_cotangents(bare, [output.dims for output in outputs])
     upstream = [source.node for source in reference.having("cotangent").values()]
     named: dict[str, Value] = {}
-    for node in walk(output.node for output in outputs):
+    nodes = walk(output.node for output in outputs)
+    image = substitution(nodes, idle_floors(nodes))
+    for node in nodes:
         if node in session.names and any(each.op == "input" for each in walk(node.args)):
             name = unused_name(session.names[node], {*reference.sources, *named})
-            named[name] = Value(node, natural_dims(node, reference))
+            named[name] = Value(image[node], natural_dims(node, reference))
     return replace(
         reference,
         named=named,
-        seeds=list(zip((output.node for output in outputs), upstream, strict=True)),
+        seeds=list(zip((image[output.node] for output in outputs), upstream, strict=True)),
         requirements=[
             *(partial(guard_holds, guard) for guard in session.guards),
             *bare.requirements,

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from bngraph.checker.axes import Sizes, exact, split_axes
 from bngraph.checker.candidates import Traced
 from bngraph.checker.reference import Reference
 from bngraph.checker.tracing.session import Session, Untraceable
-from bngraph.graph.node import INFINITY, ZERO, Node, const, size, substitute, walk
+from bngraph.graph.node import INFINITY, ZERO, Node, const, mean_over, substitute, walk
 from bngraph.prover import DEFAULT_BUDGET, Outcome, Prover
 from bngraph.prover.domain import ROOTS, Sign, divisor_of, signs, vanishing_factors
 
@@ -55,15 +56,17 @@ class _Assumptions(NamedTuple):
 def prove_path(reference: Reference, traced: Traced) -> Proof:
     """At the sizes that the trace pinned, and for all values of the others."""
     proof, pinned = Proof(traced), traced.session.pinned
-    provers = {ties: Prover(positive=reference.positive, ties=ties) for ties in (True, False)}
+    prover = cache(lambda positive, ties: Prover(positive=positive, ties=ties, lengths=pinned))
     absent = {axis: () for axis, length in pinned.items() if length == 1}
     for name, got in traced.gradients.items():
         want, obstacle = reference.gradients[name], OPEN
         want = split_axes([want], absent)[want] if absent else want
-        for assumed in _assumptions(reference, walk([got, want]), pinned):
-            outcome = provers[assumed.ties].decide(*_replaced([got, want], assumed.replacements))
+        for assumed in _assumptions(reference, walk([got, want])):
+            counts = set(count_clamps(assumed.replacements).values())
+            sides = substitute([got, want], assumed.replacements)
+            outcome = prover(reference.positive | counts, assumed.ties).decide(*sides)
             if outcome is Outcome.PROVED:
-                domain = _domain(got, [want, *reference.forward], assumed.replacements, reference)
+                domain = _domain(got, want, assumed.replacements, reference, pinned)
                 proof.require(name, [*reference.conditions, *assumed.conditions, *domain])
                 break
             obstacle = _OVER_BUDGET if outcome is Outcome.OVER_BUDGET else OPEN
@@ -77,39 +80,29 @@ def conditions_of(formula: Node, of: str, reference: Reference) -> list[str] | N
     return prove_path(reference, Traced({of: formula}, Session({}, {}, ()))).conditions.get(of)
 
 
-def _replaced(roots: list[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    """Like `substitute`, and a size is also replaced where it is one factor of another."""
-    spread = dict(replacements)
-    for node in walk(roots):
-        if node.op == "size":
-            for axis in sorted(node.attr):
-                if (length := replacements.get(size([axis]))) is not None:
-                    spread[node] = spread.get(node, node) / size([axis]) * length
-    return substitute(roots, spread)
-
-
-def _assumptions(reference: Reference, nodes: list[Node], pinned: Sizes) -> Iterator[_Assumptions]:
+def _assumptions(reference: Reference, nodes: list[Node]) -> Iterator[_Assumptions]:
     """None at first, and then ever more, so that a proof has few conditions."""
-    assumed = _Assumptions({size([axis]): const(length) for axis, length in pinned.items()}, [])
+    assumed = _Assumptions(idle_floors(nodes), [])
     yield assumed
-    for more in (_idle_floors, _fixed_floats, _full_counts, _nonzero_norms):
+    for more in (_fixed_floats, _full_counts, _nonzero_norms):
         if found := list(more(reference, nodes)):
             replacements = {**assumed.replacements, **{old: new for old, new, _ in found}}
-            assumed = _Assumptions(
-                replacements, assumed.conditions + [text for *_, text in found if text]
-            )
+            assumed = _Assumptions(replacements, assumed.conditions + [text for *_, text in found])
             yield assumed
     if not reference.judges_kinks and (apart := untied(nodes, reference)):
         yield _Assumptions(assumed.replacements, assumed.conditions + apart, ties=False)
 
 
-def _idle_floors(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
-    """`maximum(mean(x**2) - mean**2, 0)` is the variance, which is never negative."""
-    known, prover = signs(reference.forward), Prover(budget=_SIDE_BUDGET)
+def idle_floors(nodes: Iterable[Node]) -> dict[Node, Node]:
+    """`maximum(mean(x**2) - mean**2, 0)` changes nothing, since a variance is never negative."""
+    prover, idle = Prover(budget=_SIDE_BUDGET), {}
     for node, value, least in _floors(nodes):
-        alike = (each for each in reference.statistics if each.axes == value.axes and known[each])
-        if least is ZERO and (same := next((s for s in alike if prover.equal(s, value)), None)):
-            yield node, same, ""
+        sums = (each for each in walk([value]) if each.op == "sum" and each.axes == value.axes)
+        for total in sums if least is ZERO else ():
+            data, axes = total.args[0], total.attr
+            if prover.equal(value, mean_over((data - mean_over(data, axes)) ** 2, axes)):
+                idle[node] = value
+    return idle
 
 
 def _fixed_floats(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
@@ -119,8 +112,8 @@ def _fixed_floats(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Nod
 
 
 def _full_counts(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
-    for clamp, (count, least) in count_clamps(nodes).items():
-        yield clamp, count, f"{reference.show(count)} >= {reference.show(least)}"
+    for clamp, count in count_clamps(nodes).items():
+        yield clamp, count, f"{reference.show(count)} >= 1"
 
 
 def _nonzero_norms(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
@@ -131,12 +124,12 @@ def _nonzero_norms(reference: Reference, nodes: list[Node]) -> Iterator[tuple[No
             yield test, const(test.op == "ne"), f"{reference.show(norms[test.args[0]])} != 0"
 
 
-def count_clamps(nodes: Iterable[Node]) -> dict[Node, tuple[Node, Node]]:
+def count_clamps(nodes: Iterable[Node]) -> dict[Node, Node]:
     """The guards against an empty mask, `maximum(count, 1)`, which most code does without."""
     return {
-        node: (count, least)
+        node: count
         for node, count, least in _floors(nodes)
-        if count.op == "sum" and count.args[0].boolean
+        if count.op == "sum" and count.args[0].boolean and 0 < least.attr <= 1
     }
 
 
@@ -173,15 +166,15 @@ def _hazards(roots: Iterable[Node]) -> Iterator[tuple[Node, str]]:
 
 
 def _domain(
-    got: Node, shared: list[Node], replacements: Mapping[Node, Node], reference: Reference
+    got: Node, want: Node, replacements: Mapping[Node, Node], reference: Reference, pinned: Sizes
 ) -> Iterator[str]:
     """What the function needs in order to be defined, beyond what the reference needs."""
-    known, theirs = signs([got], reference.positive), list(_hazards(shared))
-    prover = Prover(positive=reference.positive, budget=_SIDE_BUDGET)
+    known, theirs = signs([got], reference.positive), list(_hazards([want, *reference.forward]))
+    prover = Prover(positive=reference.positive, lengths=pinned, budget=_SIDE_BUDGET)
     for node, relation in dict.fromkeys(_hazards([got])):
         if known[node] >= (Sign.NONNEGATIVE if relation == ">=" else Sign.POSITIVE):
             continue
         alike = (other for other, own in theirs if other.axes == node.axes and own == relation)
-        if not any(prover.equal(*_replaced([node, other], replacements)) for other in alike):
+        if not any(prover.equal(*substitute([node, other], replacements)) for other in alike):
             left, right = node.args if node.op == "sub" else (node, ZERO)
             yield f"{reference.show(left)} {relation} {reference.show(right)}"

@@ -81,9 +81,9 @@ class Pair(Backward):
         self._wanted = _signature(backward)
 
     def forward(self, values: Mapping[str, Any], outputs: int) -> tuple[list[Any], Any]:
-        defaults = {name: each.default for name, each in self.parameters.items()}
+        given = {name: values.get(name, each.default) for name, each in self.parameters.items()}
         # A forward may keep its running statistics in a dictionary that it is given.
-        given = {k: copy.deepcopy(v) if isinstance(v, dict) else v for k, v in values.items()}
+        given |= {name: copy.deepcopy(v) for name, v in given.items() if isinstance(v, dict)}
         returned = _call(self.functions[0], self.parameters, given)
         items = list(returned) if isinstance(returned, tuple | list) else [returned]
         if items and isinstance(items[0], tuple | list):
@@ -91,14 +91,15 @@ class Pair(Backward):
         else:
             count = max(outputs, 1)
             results, extras = items[:count], items[count:]
-        return results, (defaults | given, results, extras)
+        return results, (given, results, extras)
 
     def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:
         given, results, extras = saved
         wanted = _named(self._wanted)
-        others = [name for name in wanted if name not in given]
-        upstream = [name for name in others if names.is_cotangent(name)] or others[:1]
-        if len(upstream) < len(cotangents) < len(others):
+        others = [name for name in wanted if not names.is_cache(name)]
+        upstream = [name for name in others if names.is_cotangent(name) and name not in given]
+        upstream = upstream or others[:1]
+        if len(upstream) < len(cotangents) <= len(others):
             upstream = others[: len(cotangents)]
         several = len(cotangents) > len(upstream)
         bound = dict(zip(upstream, [tuple(cotangents)] if several else cotangents, strict=False))

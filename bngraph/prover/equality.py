@@ -1,13 +1,14 @@
 """The prover's entry points."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum
+from functools import partial
 
 from bngraph.graph.node import ZERO, Node, walk
 from bngraph.prover.comparisons import is_zero
 from bngraph.prover.expansion import Expansion
-from bngraph.prover.ring import BudgetError, subtract
+from bngraph.prover.ring import BudgetError, Ring, subtract
 
 DEFAULT_BUDGET = 200_000
 
@@ -26,6 +27,7 @@ class Prover:
     A proof holds over the reals, for all sizes from 1 up, wherever both sides are defined. Nodes in
     `opaque` stand for arbitrary values over their axes. Inputs in `positive` are assumed to be so.
     With `ties=False`, a proof holds only where no two values that are compared are equal.
+    Axes in `lengths` have only that size.
     Each question may form `budget` terms; what earlier questions expanded is free.
     """
 
@@ -35,12 +37,14 @@ class Prover:
         *,
         positive: Iterable[Node] = (),
         ties: bool = True,
+        lengths: Mapping[str, int] | None = None,
         budget: int = DEFAULT_BUDGET,
     ) -> None:
-        self.budget, self._ties = budget, ties
+        self.budget = budget
+        self._new_ring = partial(Ring, ties=ties, lengths=dict(lengths or {}))
         self._opaque = frozenset(node for node in opaque if node.args)
         self._positive = frozenset(positive)
-        self._expansion = Expansion(self._opaque, self._positive, (), ties)
+        self._expansion = Expansion(self._opaque, self._positive, (), self._new_ring())
         self._too_large: set[Node] = set()
         self._lock = threading.Lock()
 
@@ -62,14 +66,17 @@ class Prover:
             opaque = self._opaque | {node for node in shared if node.args}
             if opaque == self._opaque:
                 return outcome
-            coarse = self._attempt(Expansion(opaque, self._positive, (), self._ties), left, right)
+            coarse = self._attempt(
+                Expansion(opaque, self._positive, (), self._new_ring()), left, right
+            )
             return coarse if coarse is Outcome.PROVED else outcome
 
     def _attempt(self, expansion: Expansion, left: Node, right: Node) -> Outcome:
         expansion.survey((left, right))
         first, second = expansion.divisors[left], expansion.divisors[right]
-        if escaped := (first.escaped | second.escaped) - first.nonzero - second.nonzero:
-            expansion = Expansion(expansion.opaque, self._positive, escaped, self._ties)
+        doubtful = (first.escaped | second.escaped) - first.nonzero - second.nonzero
+        if escaped := {divisor for divisor in doubtful if not expansion.is_positive(divisor)}:
+            expansion = Expansion(expansion.opaque, self._positive, escaped, self._new_ring())
             expansion.survey((left, right))
         remembered = self._too_large if expansion is self._expansion else set()
         expansion.ring.remaining = self.budget

@@ -1,5 +1,6 @@
 """Sums and maxima over axes of symbolic size."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from fractions import Fraction
@@ -13,8 +14,10 @@ Factor: TypeAlias = tuple[int, tuple[Any, ...], int]
 
 
 def size(ring: Ring, axes: Iterable[str]) -> Polynomial:
-    atoms = [ring.atom("size", axis, positive=True) for axis in sorted(axes)]
-    return {tuple((atom, UNIT) for atom in sorted(atoms)): 1}
+    listed = sorted(axes)
+    atoms = [ring.atom("size", a, positive=True) for a in listed if a not in ring.lengths]
+    known = math.prod(ring.lengths.get(axis, 1) for axis in listed)
+    return {tuple((atom, UNIT) for atom in sorted(atoms)): known}
 
 
 def total(ring: Ring, polynomial: Polynomial, axes: Sequence[str]) -> Polynomial:

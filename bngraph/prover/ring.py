@@ -14,7 +14,7 @@ hashing a `Fraction` would take most of the prover's time.
 | others | the operands of a function about which nothing more is known |
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -124,8 +124,8 @@ def frozen(polynomial: Polynomial) -> tuple[tuple[Monomial, Number], ...]:
 class Ring:
     """The atoms of one prover. They are numbered as they appear, so nothing depends on hashing."""
 
-    def __init__(self, *, ties: bool = True) -> None:
-        self.ties = ties
+    def __init__(self, *, ties: bool, lengths: Mapping[str, int]) -> None:
+        self.ties, self.lengths = ties, lengths
         self.atoms: list[Atom] = []
         self.pivots: dict[int, Pivot] = {}
         self.remaining = 0

@@ -71,9 +71,7 @@ class Basis(Vocabulary):
         reference = self.reference
         for name, number in reference.fixed_floats.items():
             self._settled[reference.sources[name].node] = sympy.Rational(exact(number))
-        self._settled |= {
-            clamp: self(count) for clamp, (count, _) in count_clamps(self._own).items()
-        }
+        self._settled |= {clamp: self(count) for clamp, count in count_clamps(self._own).items()}
         summed = set(walk(node for node in reference.forward if node.is_reduction))
         # A variance may be named only for the running statistics, and still be what code takes.
         means = [node for node in reference.labels if node.op == "div" and node.args[0].op == "sum"]

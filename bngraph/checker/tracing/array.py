@@ -11,11 +11,11 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from bngraph.checker.axes import Dim, Dims, dims_text, exact, flat
+from bngraph.checker.axes import Dim, Dims, constant, dims_text, flat
 from bngraph.checker.tracing.memory import WHOLE, Buffer, Key, Loop
 from bngraph.checker.tracing.session import ACTIVE, stop
 from bngraph.checker.tracing.sizes import Shape, Size, node_of_size, symbolic_shape
-from bngraph.graph.node import Node, apply, const, input_node
+from bngraph.graph.node import Node, apply, input_node
 from bngraph.prover.domain import Sign, signs
 
 
@@ -232,9 +232,7 @@ def lift(value: Any) -> Symbolic:
         value, dims = value.item(), ((),) * len(value.shape)
     if not isinstance(value, Real) or math.isnan(value):
         stop(f"it computes with {value!r:.40}")
-    number = float(value)
-    node = const(number if math.isinf(number) else exact(number))
-    return Symbolic.holding(node, dims, boolean=isinstance(value, bool))
+    return Symbolic.holding(constant(float(value)), dims, boolean=isinstance(value, bool))
 
 
 def kind_of(arrays: list[Symbolic]) -> type[Symbolic]:

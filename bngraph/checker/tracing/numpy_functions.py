@@ -83,6 +83,31 @@ def _dtype(array: Any) -> Any:
     return int if isinstance(array, Size) else array
 
 
+class _Dtype:
+    """Stands in for a dtype, so that `x.dtype.type(N)` can be given a size."""
+
+    def __init__(self, array: Symbolic) -> None:
+        self.dtype = _dtype(array)
+
+    def type(self, value: Any) -> Any:
+        if isinstance(value, Size) and self.dtype.kind == "f":
+            return value
+        symbolic = isinstance(value, Symbolic)
+        return _astype(value, self.dtype) if symbolic else self.dtype.type(value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dtype, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.dtype == other)
+
+    def __hash__(self) -> int:
+        return hash(self.dtype)
+
+    def __str__(self) -> str:
+        return str(self.dtype)
+
+
 def _copy(array: Symbolic, order: str = "C") -> Symbolic:
     return array.copied({"C": None, "F": flat(array.dims[::-1])}.get(order, array.order))
 
@@ -152,7 +177,10 @@ _FUNCTIONS: Table = {
     "isscalar": lambda a: not lift(a).dims,
     "result_type": lambda *items: np.result_type(*map(_dtype, items)),
 }
-_SHARED_METHODS = "any all take sum mean max min var std reshape ravel transpose swapaxes squeeze repeat clip dot astype"
+_SHARED_METHODS = (
+    "any all take sum mean max min var std reshape ravel transpose swapaxes squeeze repeat clip "
+    "dot astype"
+)
 
 
 def ufunc_method(name: str, method: str) -> Callable[..., Any] | None:
@@ -178,7 +206,7 @@ class NumpyArray(Symbolic):
         "T": shapes.permute,
         "mT": lambda array: shapes.swapaxes(array, -1, -2),
         "size": _FUNCTIONS["size"],
-        "dtype": _dtype,
+        "dtype": _Dtype,
     }
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -429,3 +429,59 @@ def counts_the_padding(x_hat, scale, mask, inv_std, dy):
     g = dy * mask[..., None]
     inner = g - g.mean((0, 1)) - x_hat * (g * x_hat).mean((0, 1))
     return scale * inv_std * inner * mask[..., None]
+
+
+@right(BN, layout="NCHW")
+def zipped_channels(x, scale, mean, var, dy, eps):
+    dx, dscale, dbias = np.zeros(x.shape), [], []
+    for c, (m, v, s) in enumerate(zip(mean, var, scale, strict=True)):
+        z, g = (x[:, c] - m) / math.sqrt(v + eps), dy[:, c, ...]
+        dscale += [float(np.vdot(g, z))]
+        dbias.append(g.sum().item())
+        dx[:, c] = s / math.sqrt(v + eps) * (g - (dbias[-1] + z * dscale[-1]) / g.size)
+    return dx, np.asarray(dscale), np.hstack(dbias)
+
+
+@right(BN, layout="NC")
+def checks_its_arguments(x, gamma, gy, mean, inv_std):
+    assert np.issubdtype(x.dtype, np.floating) and x.dtype in (np.float32, np.float64)
+    if not np.all(np.isfinite(gy)):
+        raise ValueError("the gradient is not finite")
+    inv_m, z = gamma.dtype.type(1 / (x.size // gamma.size)), (x - mean) * inv_std
+    dgamma, dbeta = (gy * z).sum(0, dtype=gamma.dtype), gy.sum(0)
+    return gamma * inv_std * (gy - (z * dgamma + dbeta) * inv_m), dgamma, dbeta
+
+
+@right(BN, layout="NC")
+def floored_raw_variance(x, scale, dy, eps):
+    rstd = np.exp(-0.5 * np.log(np.maximum((x * x).mean(0) - x.mean(0) ** 2, 0) + eps))
+    return _dense((x - x.mean(0)) * rstd, scale, rstd, dy)
+
+
+@right(rules.masked_batch_norm, ["valid >= 1"], layout="NLC")
+def selects_the_valid_rows(x, scale, mask, dy, eps):
+    rows, dx = x[mask], np.zeros_like(x)
+    rstd = (rows.var(0) + eps) ** -0.5
+    dx[mask], dscale, dbias = _dense((rows - rows.sum(0) / len(rows)) * rstd, scale, rstd, dy[mask])
+    return dx, dscale, dbias
+
+
+@right(rules.ghost_batch_norm, ["ghost_size == 32"], layout="NC")
+def split_into_ghosts(x, scale, dy, eps):
+    found = []
+    for part, g in zip(np.split(x, len(x) // 32), np.split(dy, len(x) // 32), strict=True):
+        rstd = (part.var(0) + eps) ** -0.5
+        found.append(_dense((part - part.mean(0)) * rstd, scale, rstd, g))
+    dx, dscale, dbias = zip(*found, strict=True)
+    return np.concatenate(dx), sum(dscale), np.sum(dbias, axis=0)
+
+
+@wrong(BN, {"dscale": "uses y where x_hat is needed"}, layout="NC", returns="dscale")
+def output_for_x_hat(y, dy):
+    return (dy * y).sum(0)
+
+
+@wrong(BN, {"dx": "the running statistics are used"}, layout="NC", returns="dx,_,_")
+def running_statistics_in_training(x, scale, running_mean, running_var, dy, eps):
+    rstd = (running_var + eps) ** -0.5
+    return _dense((x - running_mean) * rstd, scale, rstd, dy)

@@ -171,3 +171,28 @@ class Centring:
 
     def backward(self, dout):
         return dout - dout.sum(0) / self.count
+
+
+def returns_its_statistics(x, g):
+    mean = x.mean(-1)
+    rstd = (np.maximum(0, (x * x).mean(-1) - mean**2) + 1e-5) ** -0.5
+    return (x - mean[:, None]) * rstd[:, None] * g, mean, rstd
+
+
+@right(forward=returns_its_statistics, inputs={"x": "n d", "g": "d"})
+def takes_inputs_and_statistics(dy, x, g, mean, rstd):
+    return _layer_gradients(dy, (x - mean[:, None]) * rstd[:, None], g, 1 / rstd[:, None])[:2]
+
+
+def gain(x, g):
+    return g * x, (x, g)
+
+
+@right(forward=gain, inputs={"x": "n d", "g": "d"})
+def upstream_named_dy(dy, cache):
+    return dy * cache[1], (dy * cache[0]).sum(0)
+
+
+@right(forward=gain, inputs={"x": "n d", "g": "d"})
+def upstream_named_like_an_input(res, g):
+    return g * res[1], (g * res[0]).sum(0)

@@ -211,3 +211,40 @@ class FunctionalForward(torch.autograd.Function):
         z, g = (x - x.mean(1, keepdim=True)) * rstd, dy * weight
         dx = rstd * (g - g.mean(1, keepdim=True) - z * (g * z).mean(1, keepdim=True))
         return dx, (dy * z).sum(0), dy.sum(0), None
+
+
+@right(inputs={"x": "n d"})
+class ExactGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return F.gelu(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        (x,) = ctx.saved_tensors
+        density = torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+        return dy * (0.5 * (1 + torch.erf(x * 2**-0.5)) + x * density)
+
+
+@right(inputs={"x": "n d", "residual": "n d"})
+class TwoOutputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, residual, eps):
+        total = x + residual
+        ctx.save_for_backward(total, torch.rsqrt(total.square().mean(-1, keepdim=True) + eps))
+        return F.rms_norm(total, total.shape[-1:], eps=eps), total
+
+    @staticmethod
+    def backward(ctx, dy, dtotal):
+        total, rstd = ctx.saved_tensors
+        dx = rstd * dy - total * rstd**3 * (dy * total).mean(-1, keepdim=True) + dtotal
+        return dx, dx.clone(), None
+
+
+@untraceable(BN, layout="NCHW")
+def functional_by_autograd(dy, x, scale, bias, eps):
+    def layer(*leaves):
+        return F.batch_norm(leaves[0], None, None, *leaves[1:], True, 0.1, eps)
+
+    return torch.func.vjp(layer, x, scale, bias)[1](dy)
