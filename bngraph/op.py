@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from bngraph.backends.execution import (
     Runner,
@@ -18,9 +18,6 @@ from bngraph.errors import ArrayError, OptionError
 from bngraph.graph.definition import Rule, as_rule, unknown_option
 from bngraph.schedule.arrays import VECTOR_BYTES, Form, Storage
 from bngraph.schedule.setting import Setting
-
-# What a forward keeps: masks as bits, masks as bytes (whose shapes need no plan), or nothing.
-Saving: TypeAlias = Literal["packed", "plain", "none"]
 
 _REMEMBERED_CALLS = 512
 _Prepared = TypeVar("_Prepared")
@@ -66,30 +63,25 @@ class Op:
     def __reduce__(self) -> tuple[Any, ...]:
         return Op, (self.rule, self._given)
 
-    def forward(self, /, *arrays: Any, **keywords: Any) -> tuple[Any, Saved]:
+    def forward(self, /, *positional: Any, **keywords: Any) -> tuple[Any, Saved]:
         """Takes the rule's inputs and floats. Returns its result, and `saved` for `backward`.
 
         State is updated in place. A parameter or state that is left out counts as `None`.
         """
-        return self._forward(arrays, keywords, "packed")
-
-    def _forward(
-        self, positional: tuple[Any, ...], keywords: Mapping[str, Any], saving: Saving
-    ) -> tuple[Any, Saved]:
         arrays, numbers = self._sort_arguments(positional, keywords)
         first = self.trace.signature.first.name
         library = find_library(first, arrays.get(first))
         forms, addresses = describe(arrays, library)
-        key = (library, saving, *forms.items(), *[a % VECTOR_BYTES for a in addresses.values()])
+        key = (library, *forms.items(), *[a % VECTOR_BYTES for a in addresses.values()])
         context, runner, guard = self._forwards.get(key) or _remember(
-            self._forwards, key, partial(self._prepare_forward, library, forms, addresses, saving)
+            self._forwards, key, partial(self._prepare_forward, library, forms, addresses)
         )
         guard.check(library, arrays, addresses)
         values = arrays | numbers
         values |= runner(values, addresses)
         passes = context.setting.passes
         outputs = tuple([values[name] for name in passes.output_names.values()])
-        saved = Saved(context, {} if saving == "none" else {n: values[n] for n in passes.saved})
+        saved = Saved(context, {name: values[name] for name in passes.saved})
         return outputs if self.trace.returns_tuple else outputs[0], saved
 
     def _sort_arguments(
@@ -123,11 +115,11 @@ class Op:
         return unknown_option(self.rule.name, name, [*self._floats, *signature.inputs])
 
     def _prepare_forward(
-        self, library: Library, forms: dict[str, Form], addresses: dict[str, int], saving: Saving
+        self, library: Library, forms: dict[str, Form], addresses: dict[str, int]
     ) -> tuple[Context, Runner, WriteGuard]:
         inputs = {name: form for name, form in forms.items() if name in self.trace.inputs}
         setting = Setting(self.trace, self.options, inputs)
-        call = setting.forward(forms, addresses, saving != "none", pack=saving == "packed")
+        call = setting.forward(forms, addresses)
         runner = prepare(call, library)
         guard = WriteGuard({name: name for name in setting.passes.updates}, forms)
         return Context(self, setting, library, runner.packed), runner, guard

@@ -24,11 +24,6 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _keep_subcommands() -> None:
-    pass
-
-
 app.command()(rules)
 app.command()(derive)
 app.command()(plan)

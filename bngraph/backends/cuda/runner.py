@@ -6,21 +6,14 @@ from typing import Any
 
 from bngraph.backends.cuda.arguments import COUNTERS
 from bngraph.backends.cuda.kernel_source import KernelSource, kernel_source
-from bngraph.backends.interface import Gpu, Kernel, Library, Source
+from bngraph.backends.interface import Gpu, Kernel, Library
 from bngraph.schedule.arrays import Call, contiguous
-from bngraph.schedule.device import Device
 from bngraph.schedule.launch import Launch
 from bngraph.schedule.plan import Plan, plan_call
 from bngraph.schedule.tiling import ceil_to
 
 _COUNTER_STRIDE = 32  # as in fold.cuh
 _WORKSPACE_ALIGNMENT = 128
-
-
-def sources_of(call: Call, device: Device) -> list[Source]:
-    """The kernels that `call` would run on `device`. It needs no GPU and no compiler."""
-    plan = plan_call(call, device)
-    return [kernel_source(plan, launch).source for launch in plan.launches]
 
 
 class _Step:
