@@ -115,14 +115,14 @@ def test_offsets_beyond_32_bits(axis):
     assert_matches(case, emulator, y, op.backward(saved, dy)["x"])
 
 
-def check_both_ends_of_a_huge_array(library, layout):
+def check_both_ends(library, layout, elements):
     """The array repeats a block whose size is odd, so that a wrapped offset finds other values."""
     case = references.sample("batch_norm", shape=(3, 8, 1001))
     block = np.float16(case.inputs["x"])
     case = references.Case("batch_norm", case.with_inputs(x=block).inputs, (np.roll(block, -1, 0),))
     order = (0, 1, 2) if layout == "NCL" else (0, 2, 1)
     block = block.transpose(order)
-    count = 3 * (2**31 // block.size + 1)
+    count = 3 * (elements // block.size + 1)
     both = library.empty(contiguous((count + 3, *block.shape[1:]), "float16"))
     if isinstance(library, Emulator):
         both.host.reshape(-1, *block.shape)[...] = block
@@ -141,6 +141,14 @@ def check_both_ends_of_a_huge_array(library, layout):
     check(op.backward(saved, both[1 : count + 1])["x"], expected.grads["x"])
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("layout", ["NCL", "NLC"])
+def test_the_64_bit_kernels_on_a_dense_array(monkeypatch, layout):
+    """So many elements would take the emulator too long, so the limit comes down instead."""
+    monkeypatch.setattr("bngraph.schedule.geometry._INT32_LIMIT", 100_000)
+    check_both_ends(Emulator(), layout, 100_000)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["NCL", "NLC"])
 def test_more_than_2_to_the_31_elements(layout):
@@ -148,7 +156,7 @@ def test_more_than_2_to_the_31_elements(layout):
 
     if cupy.cuda.runtime.memGetInfo()[0] < 20e9:
         pytest.skip("needs 20 GB of free memory on the card")
-    check_both_ends_of_a_huge_array(named_library("cuda"), layout)
+    check_both_ends(named_library("cuda"), layout, 2**31)
     cupy.get_default_memory_pool().free_all_blocks()
 
 
