@@ -50,12 +50,15 @@ class Examination:
                 self.warnings.append(f"d{name} is NaN or infinite where {recipe.condition}")
 
     def report(self) -> Report:
-        explanation = Explanation(self.tester, self.proof, self.first)
+        explanation = self._explanation()
         outputs = {f"d{name}": self._output(name, explanation) for name in self.first.excess}
         faults, example = self.effects.faults()
         refuted = any(output.counterexample for output in outputs.values())
         warnings = [*self.effects.warnings(), *self.warnings, *self._accuracy()]
         return Report(outputs, None if refuted else example, list(dict.fromkeys(warnings)), faults)
+
+    def _explanation(self) -> Explanation:
+        return Explanation(self.tester, self.proof, self.first)
 
     def _output(self, name: str, explanation: Explanation) -> OutputReport:
         if failure := self.failures.get(name):

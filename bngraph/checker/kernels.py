@@ -14,15 +14,16 @@ from bngraph.checker.proof import Proof
 from bngraph.checker.report import OutputReport, Verdict
 from bngraph.checker.samples import Recipe
 from bngraph.checker.selection import Start
-from bngraph.checker.shrinking import shortest, shrink
+from bngraph.checker.shrinking import Failure, shortest, shrink
 from bngraph.checker.trials import Tester, Trial
 
 # Either side of the sizes of warps, blocks and tiles.
-_LENGTHS = (1, 2, 31, 32, 33, 127, 128, 129, 255, 256, 257, 1023, 1024, 1025, 2049, 4097)
+_LENGTHS = (1, 2, 31, 32, 33, 127, 128, 129, 255, 256, 257, 1023, 1024, 1025, 2048, 4097)
 # One more than a grid's second and third dimensions can hold.
 _BEYOND_GRID = 65_537
 _LARGE_MEANS = {"float64": 1000.0, "float32": 1000.0, "float16": 30.0, "bfloat16": 10.0}
 _MOST_ELEMENTS = 500_000
+_LONG_SUM = 200
 _REPEATS = 4
 _STRIDES: tuple[Strides, ...] = ("transposed", "channels last", "sliced", "stride 0")
 
@@ -45,6 +46,19 @@ class KernelExamination(Examination):
             self._try(tester, sizes, recipe)
         for axis in (a for a in sizes if a not in tester.candidate.reference.fixed_sizes):
             self._sweep(sizes, axis)
+
+    def record(self, tester: Tester, recipe: Recipe, trial: Trial, *, strict: bool) -> None:
+        for name in _summed_in_half(tester, trial):
+            self.warnings.append(
+                f"d{name} loses accuracy in long sums, yet is right in float32: it seems to "
+                f"accumulate in {tester.storage.dtype}"
+            )
+            trial = replace(trial, excess={**trial.excess, name: 0.0})
+        super().record(tester, recipe, trial, strict=strict)
+
+    def _explanation(self) -> Explanation:
+        """A formula's mistake is easier to make out without the rounding of a half type."""
+        return Explanation(_in_float32(self.tester), self.proof, self.first)
 
     def _try(self, tester: Tester, sizes: Sizes, recipe: Recipe) -> None:
         if len(self.failures) < len(self.first.excess):
@@ -103,7 +117,9 @@ class KernelExamination(Examination):
         if failure.recipe.condition:
             smallest = shrink(failure, name)
         else:
-            smallest = shortest(failure, lambda trial: bool(trial and trial.fails(name)))
+            smallest = shortest(
+                _along_one_axis(failure, name), lambda trial: bool(trial and trial.fails(name))
+            )
             smallest = replace(smallest, condition=_size_condition(smallest.sample.sizes))
         text = f"it is right on dense random inputs of a small size, but {symptom(name, smallest)}"
         example = failure.tester.counterexample(smallest, name)
@@ -116,10 +132,36 @@ class KernelExamination(Examination):
 
 def examine_kernel(start: Start) -> Examination:
     tester = replace(start.tester, candidate=holding_floats(start.tester.candidate, None, ()))
-    first = start.first
-    examination = KernelExamination(tester, first, Proof())
+    examination = KernelExamination(tester, start.first, Proof())
     examination.run()
     return examination
+
+
+def _in_float32(tester: Tester) -> Tester:
+    if not tester.storage.dtype.endswith("16"):
+        return tester
+    return replace(tester, storage=replace(tester.storage, dtype="float32"))
+
+
+def _summed_in_half(tester: Tester, trial: Trial) -> list[str]:
+    """The gradients whose error is that of a long sum in a half type, which is only rounding."""
+    elements = math.prod(trial.sample.sizes.values())
+    long, most = elements > _LONG_SUM, math.sqrt(elements)
+    names = [name for name, excess in trial.excess.items() if long and 1 < excess < most]
+    wider = _in_float32(tester)
+    again = wider.attempt_sample(trial.sample) if names and wider is not tester else None
+    return [name for name in names if again and not again.fails(name)]
+
+
+def _along_one_axis(failure: Failure, name: str) -> Failure:
+    """A fault past some number of elements is plainest if one axis has them all."""
+    sizes, axis = failure.trial.sample.sizes, failure.recipe.marked
+    fixed = failure.tester.candidate.reference.fixed_sizes
+    if axis is None:
+        return failure
+    single = {other: fixed.get(other, 1) for other in sizes} | {axis: math.prod(sizes.values())}
+    trial = failure.tester.attempt(single, failure.recipe)
+    return replace(failure, trial=trial) if trial and trial.fails(name) else failure
 
 
 def _size_condition(sizes: Sizes) -> str:

@@ -79,7 +79,11 @@ def match_function(subject: Backward, reference: Reference, wiring: Wiring) -> F
             lengths[name] = reference.lengths[ours]
         else:
             node = Reader(reference, {}).expression(ours)
-            takes[name] = reference.values.get(ours) or Value(node, natural_dims(node, reference))
+            if node.op == "size":
+                lengths[name] = tuple(axis for axis in reference.axes if axis in node.attr)
+            else:
+                natural = Value(node, natural_dims(node, reference))
+                takes[name] = reference.values.get(ours, natural)
     if subject.has_forward:
         takes |= {name: reference.values[name] for name in reference.having("cotangent")}
     order = _result_order(subject, reference, takes, wiring.returns)
@@ -90,9 +94,14 @@ def match_function(subject: Backward, reference: Reference, wiring: Wiring) -> F
 def _meanings(subject: Backward, reference: Reference, wiring: Wiring) -> dict[str, str]:
     sizes = [name for name, axes in reference.lengths.items() if name.isidentifier() and axes]
     known = [*reference.values, *derived_names(reference), *reference.constants, *sizes]
+    # `W` alone is a weight; beside `H` it is a width.
+    letters = [axis.upper() for axis in reference.axes if axis != "w" or "H" in subject.parameters]
     meanings = {}
     for name, parameter in subject.parameters.items():
         if name in wiring.constants:
+            continue
+        if name in letters and name not in (*known, *wiring.bind):
+            meanings[name] = name
             continue
         ours = wiring.bind.get(name) or names.meaning(
             name, [*known, "normalized_shape"], reference.having("cotangent")

@@ -85,6 +85,7 @@ def meaning(name: str, known: Collection[str], cotangents: Collection[str]) -> s
 def unknown_name(name: str, owner: str, known: Collection[str]) -> OptionError:
     close = difflib.get_close_matches(name, known, n=1)
     advice = f"say what it is with --bind {name}={close[0] if close else 'NAME'}"
+    advice += f", or give its value with --set {name}=VALUE" * (owner != "the formula")
     if is_cache(name):
         advice = "name the forward that makes it with --forward FILE:NAME"
     return OptionError(f"{owner} uses `{name}`, which is none of {', '.join(known)}: {advice}")

@@ -85,7 +85,8 @@ def draw(reference: Reference, sizes: Sizes, recipe: Recipe) -> Sample:
             value = (_integers if recipe.integers else _reals)(source, shape, random)
             value = _adjusted(value, source, reference, recipe) * (name not in recipe.zeros)
         if source.role == "cotangent" and recipe.marked in source.node.axes:
-            np.moveaxis(value, reference.axes.index(recipe.marked), 0)[-1] *= 16
+            last = np.moveaxis(value, reference.axes.index(recipe.marked), 0)[-1:]
+            last[...] = (1 + np.abs(last)) * min(1 + sizes[recipe.marked] / 16, 128)
         if name in recipe.repeated:
             first = tuple(slice(1 if axis in source.dims[0] else None) for axis in sizes)
             value = np.broadcast_to(value[first], shape)

@@ -1,7 +1,7 @@
 """`bg.verify`: reads its arguments, examines each rank, and joins what was found."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule, as_rule
 from bngraph.graph.signature import Declaration
 
+_USUAL_RANK = 4
 _DTYPE_NAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
@@ -69,9 +70,8 @@ def verify(
     starts = Selection(storage, shape, options).starts(groups, libraries)
     if opaque:
         agreeing = [start for start in starts if not start.failures] or starts
-        found = [
-            examine_kernel(min(agreeing, key=lambda start: abs(len(start.first.sample.shape) - 4)))
-        ]
+        nearest = min(agreeing, key=lambda start: abs(len(start.first.sample.shape) - _USUAL_RANK))
+        found = [examine_kernel(nearest)]
     else:
         found = [examine(start, options) for start in starts]
     return _joined(found, f"{name} against {rule.name if rule else 'its own forward'}")
@@ -188,8 +188,6 @@ def _is_for_any_rank(candidate: Candidate) -> bool:
     """It asks for the rank, or it gives a parameter's gradient the right shape at several."""
     if not isinstance(candidate, Function):
         return False
-    used: Iterator[str] = (
-        name for each in candidate.subject.functions for name in names_used(each)
-    )
+    used = {name for each in candidate.subject.functions for name in names_used(each)}
     reduces = any(dims != candidate.reference.first.dims for dims in candidate.returns.values())
     return reduces or not {"ndim", "dim", "ndimension"}.isdisjoint(used)

@@ -100,7 +100,10 @@ def verify(
                 shape=read_shape(shape) if shape else None,
                 **_without_flags(options),
             )
-    print_json(report.to_json()) if as_json else print(report)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        print(report)
     raise typer.Exit(report.exit_code)
 
 

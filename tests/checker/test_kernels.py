@@ -185,3 +185,20 @@ def test_bad_options_are_refused(options, message):
 def test_a_missing_gpu_is_an_error():
     with pytest.raises(bg.BackendError, match="--device cpu"):
         bg.verify(kernel, layer_norm, device="cuda")
+
+
+def test_a_bug_past_a_block_of_all_positions_is_named():
+    def one_block(dy):
+        return np.moveaxis(dy, 1, 0).reshape(dy.shape[1], -1)[:, :1024].sum(1)
+
+    report = bg.verify(one_block, batch_norm, layout="NCHW", returns="dbias", device="cpu")
+    assert report.counterexample.shape == (1025, 1, 1, 1)
+
+
+def test_accumulating_in_half_is_a_warning():
+    def half_sums(x, dy, eps):
+        return np.sum(dy * (x - x.mean(0)) / np.sqrt(x.var(0) + eps), axis=0)
+
+    report = bg.verify(half_sums, batch_norm, layout="NC", dtype="float16", returns="dscale")
+    assert report.verdict == "tested"
+    assert "accumulate in float16" in report.warnings[0]

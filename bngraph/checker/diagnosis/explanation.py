@@ -71,7 +71,7 @@ class Explanation:
             others = lookalikes.other_formulas(probe.sample, of)
             yield next((text for text, node in others if self._gives(node, of)), "")
         yield self.term_by_term(of, faithful)
-        if probe.differs(of):
+        if probe.differs(of) and not (self.proof.stop and self.proof.stop.suspect):
             others = lookalikes.other_statistics(self._basis, of)
             yield next((text for text, node in others if self._gives(node, of)), "")
             if (fit := lookalikes.fitted(self._basis, probe.run.gradients[of], of)) is not None:

@@ -230,3 +230,10 @@ def instance_statistics_over_the_batch(dy, x, scale, eps):
     rstd = (x.var((0, 2), keepdims=True) + eps) ** -0.5
     z = (x - x.mean((0, 2), keepdims=True)) * rstd
     return _normalised(dy, z, (0, 2)) * rstd * scale[:, None]
+
+
+@right(rules.instance_norm, layout="NCHW", bind={"area": "H * W", "rows": "NC"}, returns="dx")
+def takes_its_sizes(dy, x_hat, weight, rstd, N, C, H, W, rows, area):
+    g, z = (dy * weight[:, None, None]).reshape(rows, H * W), x_hat.reshape(N * C, -1)
+    inner = g - (g.sum(1, keepdims=True) + z * (g * z).sum(1, keepdims=True)) / area
+    return (inner * rstd.reshape(-1, 1)).reshape(N, C, H, W)
