@@ -50,6 +50,10 @@ def listing(words: Iterable[str], conjunction: str = "and") -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
+def camel_case(name: str) -> str:
+    return name.title().replace("_", "")
+
+
 def axis_word(axis: str) -> str:
     return "rest" if axis == "..." else ascii_identifier(axis.removeprefix("*"))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 from typing import ClassVar, Self
 
 from sympy.printing.codeprinter import CodePrinter
@@ -10,7 +9,7 @@ from sympy.printing.precedence import PRECEDENCE
 
 from bngraph.autodiff.formulas import assignments, definition
 from bngraph.errors import OptionError
-from bngraph.graph.node import INFINITY, Node, input_node, substitution, walk
+from bngraph.graph.node import INFINITY, Node, input_node, substitution
 from bngraph.targets.conditions import Conditions, group_modes
 from bngraph.targets.names import ascii_text, paragraph
 from bngraph.targets.program import filling, loaded_name, variable_name
@@ -105,7 +104,7 @@ def constant_value(node: Node) -> float | None:
         return math.inf if node.attr > 0 else -math.inf
 
 
-def literal(value: float | Fraction) -> str:
+def literal(value: float) -> str:
     """A finite number that means the same in Python and C++."""
     if value == int(value) and abs(value) < 10**9:
         return str(int(value))
@@ -118,24 +117,18 @@ def formula_lines(
     given: Mapping[Node, str],
     axes: Sequence[str],
 ) -> list[str]:
-    """`results` in the notation of rules. `names` and `given` hold the emitted code's own names."""
-    shown = {
-        node: input_node(name, node.axes, boolean=node.boolean) for node, name in given.items()
-    }
+    """`results` in the notation of rules, down to the `given` values."""
+    leaves = {node: input_node(name, node.axes) for node, name in given.items()}
     roots = {name: filling(node) or node for name, node in results.items()}
-    image = substitution(roots.values(), shown)
-    labels = {image[n]: name for name, n in reversed(list(names.items())) if n in image and n.args}
-    labels = {node: name for node, name in labels.items() if node.args}
-    ordered = {name: image[node] for name, node in roots.items()}
-    for name, node in ordered.items():
-        if node.args and sum(node in each.args for each in walk(ordered.values())):
-            labels.setdefault(node, name)
-    return [
-        ascii_text(
-            f"{name} = {labels[node] if labels.get(node, name) != name else definition(node, labels, axes)}"
-        )
-        for name, node in assignments(ordered, labels)
-    ]
+    image = substitution(roots.values(), leaves)
+    shown = {name: image[node] for name, node in roots.items()}
+    named = {name: image[node] for name, node in names.items() if node in image}
+    labels = {node: name for name, node in reversed([*named.items(), *shown.items()]) if node.args}
+    lines = []
+    for name, node in assignments(shown, labels):
+        is_alias = labels.get(node, name) != name
+        lines.append(f"{name} = {labels[node] if is_alias else definition(node, labels, axes)}")
+    return list(map(ascii_text, lines))
 
 
 def formulas_by_mode(

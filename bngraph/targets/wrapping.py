@@ -69,10 +69,16 @@ def wrap_python(line: str) -> list[str]:
             *_indented(_python_lines(value, room - 4)),
             f"){text[len(head + value) :]}",
         ]
-        options.insert(
-            _pieces(value, True)[0] in ("", ".") and value.endswith(tuple(")]}")), bracketed
-        )
+        options.insert(_ends_in_a_bracket(value), bracketed)
     return _indented(min(options, key=lambda lines: _overflow(lines, room)), indent)
+
+
+def _ends_in_a_bracket(value: str) -> bool:
+    """Whether it is better to open that bracket than to add another round the whole."""
+    sign, pieces = _pieces(value, breaks_before=True)
+    parts = _longest_bracket(value)
+    is_simple = sign in ("", ".") or (len(pieces) == 2 and sign in "+-*/")
+    return is_simple and parts is not None and (len(parts[2]) == 1 or sign in ("", "."))
 
 
 def _python_lines(text: str, room: int) -> list[str]:

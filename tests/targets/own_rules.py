@@ -109,6 +109,12 @@ def own_count(x, keep):
     return bg.tanh(bg.where(keep, x, 0).sum("n") / count - x.mean("d")) * x
 
 
+@bg.rule(keep=bg.mask("n"), gain="c", x="n c ...", table=bg.param("(rows c)", init=1))
+def small_first(keep, gain, x, table, *, rows=2):
+    is_large = x > 1
+    return bg.where(keep & is_large, x * gain, -x) * table.sum("rows"), is_large
+
+
 @bg.rule(x="...")
 def gelu(x, *, approximate=False):
     if approximate:
@@ -174,6 +180,7 @@ CALLS = [
     Call(straight_through, [(3, 4)]),
     *(Call(either_order, [(3, 4)], {"squash_first": first}) for first in (True, False)),
     Call(own_count, [(3, 4), (3, 4)]),
+    Call(small_first, [(3,), (4,), (3, 4, 5, 2), (8,)]),
     Call(gelu, [(3, 4)]),
     Call(gelu, [()], {"approximate": True}),
     Call(log_softmax, [(3, 4, 5)]),

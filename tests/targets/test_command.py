@@ -44,7 +44,8 @@ def test_batch_norm_grad_is_short():
 
 def test_the_bytes_do_not_depend_on_the_process():
     script = (
-        "import bngraph as bg; from bngraph import rules; from tests.targets import own_rules as own\n"
+        "import bngraph as bg; from bngraph import rules\n"
+        "from tests.targets import own_rules as own\n"
         "for rule in rules.masked_batch_norm, own.by_kind, own.two_splits, own.transposed:\n"
         f"    print([bg.emit(rule, to=target) for target in {TARGETS}])"
     )

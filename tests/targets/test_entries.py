@@ -110,6 +110,12 @@ def test_a_switch_may_be_bound_to_its_opposite():
 
 
 NORM = "Tensor x, Tensor scale, Tensor out_grad"
+UNMATCHED = fragment(
+    "Tensor x, Tensor w, Tensor b, Tensor out_grad",
+    "Tensor(x_grad)",
+    "forward : norm (Tensor x, Tensor w, Tensor b) -> Tensor(out)",
+    "optional : w, b",
+)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +129,7 @@ NORM = "Tensor x, Tensor scale, Tensor out_grad"
         (log_softmax, ENTRY.replace("Tensor out_grad", "out_grad"), {}, "argument 'out_grad'"),
         (log_softmax, ENTRY.replace("out_grad", "out"), {}, "lists out twice"),
         (log_softmax, ENTRY.replace("int axis)", "int axis"), {}, "round brackets"),
-        (log_softmax, ENTRY.replace("int axis)", "str axis)"), {}, "takes an int"),
+        (log_softmax, ENTRY.replace("int axis)", "str axis)"), {}, "whose type is int"),
         (log_softmax, ENTRY, {"bind": {"output": "y"}}, "the entry has no output"),
         (log_softmax, ENTRY, {"bind": {"out": "z"}}, "the rule's values are"),
         (log_softmax, None, {"bind": {"out": "y"}}, "give one with --signature"),
@@ -137,6 +143,7 @@ NORM = "Tensor x, Tensor scale, Tensor out_grad"
             {},
             "needs x.*inv_std",
         ),
+        (rules.layer_norm, UNMATCHED, {}, "--bind w=NAME"),
         (rules.rms_norm, fragment("Tensor x, Tensor out_grad"), {}, "needs scale"),
         (rules.rms_norm, fragment(NORM, "Tensor(x_grad)", "no_need_buffer : x"), {}, "needs x"),
         (rules.rms_norm, fragment(f"{NORM}, float tiny"), {}, "--bind tiny=eps"),

@@ -128,7 +128,7 @@ def test_a_crash_is_a_refutation(tmp_path):
     assert report.outputs["dx"].diagnosis == "the rule crashes (SIGSEGV) when scale is absent"
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(
     ("rule", "options"),
     [

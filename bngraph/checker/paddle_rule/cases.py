@@ -16,13 +16,13 @@ from bngraph.graph.binding import Binding
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import Node
 from bngraph.targets.frame import pattern_of
-from bngraph.targets.layer import statistics_among
 from bngraph.targets.paddle.attributes import LISTS
 from bngraph.targets.paddle.builtin import FLAT_TENSORS
 from bngraph.targets.paddle.entry import Parameter
+from bngraph.targets.saving import statistics_among
 
 # A program costs far more to build and run than an eager call.
-_PROGRAMS = 24
+_PROGRAMS = 12
 _MOST_OUTPUTS_IN_FULL = 4
 
 
@@ -41,34 +41,34 @@ class Case:
 
 
 def make_cases(match: Match, options: Mapping[str, Any], with_programs: bool) -> list[Case]:
-    operator, layer = match.operator, match.operator.layer
-    modes = [
-        m
-        for m, each in enumerate(layer.settings)
-        if all(options.get(k, v) == v for k, v in each.items())
-    ]
-    parameters = [
-        t for name in layer.with_role("param") if (t := operator.tensor_of(name)) in match.optional
-    ]
-    absences = dict.fromkeys([(), *((each,) for each in parameters), tuple(parameters)])
-    samples = itertools.product(placements(operator), modes, absences)
-    bases = [case for each in samples if (case := _Sample(match, *each).case())]
-    if not bases:
-        raise OptionError(
-            f"no small shape meets the requirements of {layer.rule.name}: give sizes with --set AXIS=N"
-        )
     cases = [
-        replace(base, wanted=wanted) for base in bases for wanted in _subsets(tuple(base.expected))
+        replace(sample, wanted=wanted)
+        for sample in _samples(match, options)
+        for wanted in _subsets(tuple(sample.expected))
     ]
-    if not with_programs:
-        return cases
+    if not cases:
+        raise OptionError(
+            "no small shape meets the rule's requirements: give sizes with --set AXIS=N"
+        )
     whole = [case for case in cases if case.wanted == tuple(case.expected) and not case.absent]
     rng = random.Random(0)
     chosen = [
-        each for pool in (whole, cases) for each in rng.sample(pool, min(len(pool), _PROGRAMS // 2))
+        each for pool in (whole, cases) for each in rng.sample(pool, min(len(pool), _PROGRAMS))
     ]
-    routes: tuple[Route, ...] = ("static", "dynamic")
+    routes: tuple[Route, ...] = ("static", "dynamic") if with_programs else ()
     return cases + [replace(case, route=route) for route in routes for case in chosen]
+
+
+def _samples(match: Match, options: Mapping[str, Any]) -> Iterator[Case]:
+    operator, layer = match.operator, match.operator.layer
+    tensors = map(operator.tensor_of, layer.with_role("param"))
+    optional = tuple(name for name in tensors if name and name in match.optional)
+    absences = dict.fromkeys([(), *((name,) for name in optional), optional])
+    for placement, mode in itertools.product(placements(operator), range(len(layer.settings))):
+        if all(options.get(name, value) == value for name, value in layer.settings[mode].items()):
+            yield from filter(
+                None, (_Sample(match, placement, mode, each).case() for each in absences)
+            )
 
 
 def _subsets(outputs: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -108,14 +108,12 @@ class _Sample:
             self._draw(rng, is_positive=True)
         attributes, entry = self.operator.attributes, self.operator.entry
         varied = {**attributes.setting(self.layer.settings[self.mode]), **self.placement.attributes}
-        given = {theirs: self.floats[ours] for ours, theirs in attributes.floats.items()} | varied
+        given = {each.name: self._neutral(each) for each in entry.attributes}
+        given |= {theirs: self.floats[ours] for ours, theirs in attributes.floats.items()}
         first = self.layer.signature.first
         return Case(
             {name: self._tensor(name) for name in entry.tensors},
-            {
-                each.name: given[each.name] if each.name in given else self._neutral(each)
-                for each in entry.attributes
-            },
+            given | varied,
             varied,
             self._input_shaped(first.name, self.values[self.trace.inputs[first.name]]).shape,
             self.absent,
@@ -159,11 +157,8 @@ class _Sample:
         declared, first = self.layer.signature.inputs[name], self.layer.signature.first.pattern
         array = self.placement.tensor(self.binding, values, declared.pattern)
         # With `begin_norm_axis`, Paddle's parameters are flat.
-        is_flat = (
-            self.operator.attributes.begin
-            and declared.pattern.items == first.items[-1:] != first.items
-        )
-        return array.ravel() if is_flat else array
+        is_trailing = declared.pattern.items == first.items[-1:] != first.items
+        return array.ravel() if is_trailing and self.operator.attributes.begin else array
 
     def _tensor(self, name: str) -> Array | None:
         meaning = self.operator.meanings.get(name)
@@ -172,26 +167,19 @@ class _Sample:
             return None if name in self.match.optional else np.full(1, np.nan)
         if meaning.kind in ("input", "updated"):
             return self._input_shaped(meaning.name, self._evaluate(node))
-        array = self.placement.tensor(
-            self.binding, self._evaluate(node), pattern_of(self.layer.signature, node.axes)
-        )
-        is_set = (
-            meaning.kind == "cotangent"
-            or meaning.name in self.layer.outputs
-            or self.operator.saves_always
-        )
-        if (
-            not is_set
-            and node not in statistics_among(self.trace.nodes)
-            and self._leaves_saved_unset()
-        ):
+        pattern = pattern_of(self.layer.signature, node.axes)
+        array = self.placement.tensor(self.binding, self._evaluate(node), pattern)
+        if meaning.kind == "value" and self._is_left_unset(node):
             array = np.full(array.shape, np.nan)
         return array.ravel() if name in FLAT_TENSORS.get(self.operator.entry.name, ()) else array
 
-    def _leaves_saved_unset(self) -> bool:
-        """Paddle leaves saved statistics uninitialised in a mode that reads the running ones."""
+    def _is_left_unset(self, node: Node) -> bool:
+        """Paddle leaves saved statistics uninitialised in a mode that passes the running ones."""
+        if self.operator.saves_always or self.mode not in self.layer.modes_reading_state():
+            return False
         has_state = any(each.kind == "updated" for each in self.operator.meanings.values())
-        return has_state and self.mode in self.layer.modes_reading_state()
+        computed = {*statistics_among(self.trace.nodes), *self.trace.outputs.values()}
+        return has_state and node not in computed
 
     def _neutral(self, parameter: Parameter) -> Attribute:
         """For an attribute that the rule has no counterpart of: its default, else zero."""

@@ -12,12 +12,17 @@ from bngraph.checker.report import Counterexample, OutputReport, Report, Verdict
 from bngraph.graph.evaluation import Array
 from bngraph.graph.signature import SwitchValue
 from bngraph.targets.conditions import Conditions
+from bngraph.targets.names import listing
 from bngraph.targets.paddle.syntax import LOGIC
 
 # Relative errors. Above the first a result is wrong; above the second it lost float64's precision.
 _WRONG, _ROUNDED = 1e-5, 1e-10
 _SHOWN_CLAUSES = 4
-_ROUTES = {"eager": "run eagerly", "static": "shapes are static", "dynamic": "shapes are dynamic"}
+_ROUTES = {
+    "eager": "it runs eagerly",
+    "static": "shapes are static",
+    "dynamic": "shapes are dynamic",
+}
 
 
 @dataclass(frozen=True)
@@ -38,21 +43,23 @@ class Findings:
         self.conditions = Conditions([self._factors(case, optional) for case in self.cases], LOGIC)
 
     def _factors(self, case: Case, optional: Collection[str]) -> dict[str, SwitchValue]:
-        """Each key and value makes a phrase. The first are the first to be left out of a diagnosis."""
+        """Each key and its value make a phrase. A diagnosis leaves the earlier ones out first."""
         names = self.match.names
-        return {
+        factors: dict[str, SwitchValue] = {
             "{}": _ROUTES[case.route],
             "rank={}": str(len(case.shape)),
-            **{f"{names[n]} is {{}}": "absent" if n in case.absent else "given" for n in optional},
-            **{
-                f"{names[n]} is {{}}": "requested" if n in case.wanted else "not requested"
-                for n in self.outputs
-            },
-            **{
-                f"{names[n]}={{}}": str(v).lower() if isinstance(v, bool) else str(v)
-                for n, v in reversed(list(case.varied.items()))
-            },
         }
+        for name in optional:
+            factors[names[name] + " is {}"] = "absent" if name in case.absent else "given"
+        for name in self.outputs:
+            factors[names[name] + " is {}"] = (
+                "requested" if name in case.wanted else "not requested"
+            )
+        for name, value in reversed(list(case.varied.items())):
+            factors[names[name] + "={}"] = (
+                str(value).lower() if isinstance(value, bool) else str(value)
+            )
+        return factors
 
     def report(self, subject: str) -> Report:
         gradients = self.match.operator.gradients
@@ -132,7 +139,8 @@ class Findings:
     def _counterexample(self, index: int, pointer: str, fault: _Fault) -> Counterexample:
         case, names = self.cases[index], self.match.names
         inputs = {names[name]: value for name, value in {**case.tensors, **case.attributes}.items()}
-        circumstance = f"the request is for {', '.join(names[name] for name in case.wanted)} ({_ROUTES[case.route]})"
+        wanted = listing(names[name] for name in case.wanted)
+        circumstance = f"the request is for {wanted} and {_ROUTES[case.route]}"
         actual = fault.kind if fault.actual is None else fault.actual
         output = f"d{self.match.operator.gradients[pointer]}"
         return Counterexample(

@@ -9,7 +9,7 @@ from bngraph.graph.binding import Binding, Shape
 from bngraph.graph.evaluation import Array
 from bngraph.graph.patterns import Item, Layout, Pattern, is_run
 from bngraph.targets.frame import is_run_item
-from bngraph.targets.paddle.attributes import LISTS
+from bngraph.targets.paddle.attributes import Position
 from bngraph.targets.paddle.operator import Operator
 from bngraph.targets.paddle.positions import both_layouts
 
@@ -61,30 +61,19 @@ def placements(operator: Operator) -> Iterator[Placement]:
         given = given | {theirs: lengths[axis][0] for axis, theirs in attributes.sizes.items()}
         if attributes.begin:
             given[attributes.begin] = dimensions.index((pattern.items[-1], 0))
-        if attributes.position:
-            for moved, order in _moves(operator, dimensions):
-                yield Placement(layout, lengths, given | moved, order)
+        if position := attributes.position:
+            for value, order in _moves(position, dimensions):
+                yield Placement(layout, lengths, given | {position.parameter.name: value}, order)
         else:
             yield Placement(layout, lengths, given)
 
 
 def _lengths(operator: Operator) -> Iterator[dict[str, Shape]]:
     """Neighbouring dimensions differ in length, so that a wrong axis cannot pass."""
-    layer, attributes = operator.layer, operator.attributes
-    fixed = {
-        axis: size
-        for axis, size in layer.options.sizes.items()
-        if axis not in attributes.sizes or axis in layer.given
-    }
+    layer, passed = operator.layer, operator.attributes.sizes
+    fixed = {k: v for k, v in layer.options.sizes.items() if k not in passed or k in layer.given}
     runs = [axis for axis in layer.signature.axes if is_run(axis) and axis not in fixed]
-    # Without an attribute to say so, a named run may be meant to have one dimension only.
-    is_free = attributes.begin or (attributes.position and attributes.position[0].type in LISTS)
-    rest = range(1 if attributes.begin else 0, 4 if len(runs) == 1 else 3)
-    if operator.entry.name == "instance_norm_grad":
-        rest = range(1, 4)
-    for widths in itertools.product(
-        *(rest if run == "..." else (1, 2) if is_free else (1,) for run in runs)
-    ):
+    for widths in itertools.product(*(_widths(operator, run, len(runs)) for run in runs)):
         cycle, counts = itertools.cycle(_LENGTHS), dict(zip(runs, widths, strict=True))
         yield {
             axis: fixed.get(axis) or tuple(itertools.islice(cycle, counts.get(axis, 1)))
@@ -92,17 +81,24 @@ def _lengths(operator: Operator) -> Iterator[dict[str, Shape]]:
         }
 
 
+def _widths(operator: Operator, run: str, runs: int) -> range:
+    begin, position = operator.attributes.begin, operator.attributes.position
+    if run == "...":
+        # Paddle's layer norm and instance norm never leave this run empty.
+        fewest = 1 if begin or operator.entry.name == "instance_norm_grad" else 0
+        return range(fewest, 4 if runs == 1 else 3)
+    # Without an attribute to say otherwise, a named run may be meant to have one dimension.
+    return range(1, 3 if begin or (position and position.is_list) else 2)
+
+
 def _moves(
-    operator: Operator, dimensions: list[Dimension]
-) -> Iterator[tuple[dict[str, Attribute], list[Dimension]]]:
-    assert operator.attributes.position
-    parameter, item = operator.attributes.position
-    moved, others = (
-        [each for each in dimensions if (each[0] == item) == wanted] for wanted in (True, False)
-    )
+    position: Position, dimensions: list[Dimension]
+) -> Iterator[tuple[Attribute, list[Dimension]]]:
+    """Each value of the attribute, counted from either end, and the order that it means."""
+    moved = [each for each in dimensions if each[0] == position.item]
     for places in itertools.combinations(range(len(dimensions)), len(moved)):
-        order = list(others)
+        order = [each for each in dimensions if each not in moved]
         for place, each in zip(places, moved, strict=True):
             order.insert(place, each)
         for counted in (places, tuple(place - len(dimensions) for place in places)):
-            yield {parameter.name: counted if parameter.type in LISTS else counted[0]}, order
+            yield counted if position.is_list else counted[0], order

@@ -12,8 +12,12 @@ from bngraph.targets.paddle import read_text
 from bngraph.targets.paddle.entry import Entry, Parameter
 
 _NOT_CODE = re.compile(
-    r"""//(?:\\\n|[^\n])*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|^[ \t]*\#(?:\\\n|[^\n])*""",
-    re.DOTALL | re.MULTILINE,
+    r"""
+    //(?:\\\n|[^\n])* | /\*.*?\*/            # comments
+    | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])'  # literals
+    | ^[ \t]*\#(?:\\\n|[^\n])*                # directives
+    """,
+    re.DOTALL | re.MULTILINE | re.VERBOSE,
 )
 _STRUCTURE = re.compile(r"\bnamespace\s*[\w:]*\s*\{|[{};]")
 _DECLARED = re.compile(r"(?:class|struct|enum|using)\s+(\w+)|(\w+)\s*[(=;{\[]")
@@ -33,7 +37,7 @@ _TYPES = {
 
 @dataclass(frozen=True)
 class Function:
-    """`text` has the function and what it uses from its file. `entry` is read from its parameters."""
+    """`text` has the function and what it uses from its file. `entry` has its parameters."""
 
     name: str
     text: str
@@ -72,9 +76,8 @@ def find_function(path: Path, name: str | None) -> Function:
     needed = _needed(declarations, name)
     parts = _KEPT_DIRECTIVE.findall(text)
     for each in (each for each in declarations if each.name in needed):
-        parts.append(
-            f"#line {text.count(chr(10), 0, each.start) + 1} {json.dumps(str(path), ensure_ascii=False)}"
-        )
+        line = text.count("\n", 0, each.start) + 1
+        parts.append(f"#line {line} {json.dumps(str(path), ensure_ascii=False)}")
         parts.append(text[each.start : each.start + len(each.code)])
     head, _, body = rules[name].code.partition("{")
     is_prim = bool(re.search(r"(namespace |paddle::)prim\b", text))

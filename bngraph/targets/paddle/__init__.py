@@ -8,7 +8,7 @@ from typing import Any
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.targets.layer import MARK
-from bngraph.targets.names import ascii_identifier
+from bngraph.targets.names import ascii_identifier, camel_case
 from bngraph.targets.paddle.body import PRINTERS
 from bngraph.targets.paddle.builtin import builtin_entry, rule_for
 from bngraph.targets.paddle.decomposition import Decomposition
@@ -20,7 +20,7 @@ from bngraph.targets.paddle.entry import (
     parse_entry,
     result_list,
 )
-from bngraph.targets.paddle.generated import camel_case, generated_operator
+from bngraph.targets.paddle.generated import generated_operator
 from bngraph.targets.paddle.grad import GradRule
 from bngraph.targets.paddle.note import note_lines
 from bngraph.targets.paddle.operator import Operator

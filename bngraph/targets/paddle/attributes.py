@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
@@ -23,8 +23,26 @@ _SYNONYMS = (
     {"groups", "num_groups", "group"},
     {"training", "train", "is_train", "is_training"},
 )
-_POSITIONS = ("axis", "axes", "dim", "dims")
+POSITION_NAMES = ("axis", "axes", "dim", "dims")
 _ALL_AXES = ("reduce_all", "asvector")
+
+
+@dataclass(frozen=True)
+class Position:
+    """An attribute that says where an item of the first input lies, or lists its dimensions."""
+
+    parameter: Parameter
+    item: Item
+    # A flag that gives the item every dimension.
+    all_axes: str | None = None
+
+    @property
+    def is_list(self) -> bool:
+        return self.parameter.type in LISTS
+
+    @property
+    def is_set(self) -> bool:
+        return self.is_list or self.all_axes is not None
 
 
 @dataclass
@@ -37,9 +55,7 @@ class Attributes:
     layout: str | None = None
     # The attribute that says where the first input's last item begins.
     begin: str | None = None
-    # The attribute that says where one item lies, or lists its dimensions.
-    position: tuple[Parameter, Item] | None = None
-    all_axes: str | None = None
+    position: Position | None = None
     unread: list[Parameter] = field(default_factory=list)
 
     def setting(self, switches: Mapping[str, SwitchValue]) -> dict[str, SwitchValue]:
@@ -56,18 +72,22 @@ def is_number(parameter: Parameter) -> bool:
 
 def match_attributes(rule: Rule, entry: Entry, bind: Mapping[str, str]) -> Attributes:
     found, signature = Attributes(), rule.signature
-    claimed = {re.sub(r"^(not\s+|!)", "", ours) for ours in bind.values()}
+    claimed = set(map(_without_negation, bind.values()))
     for each in entry.attributes:
         ours = bind[each.name] if each.name in bind else _guess(each, signature, claimed)
-        if ours in IGNORED:
-            found.unread += [each] * (each.name not in bind)
-        else:
+        if ours not in IGNORED:
             _record(found, each, ours, signature)
-    if found.position:
-        found.all_axes = next((each.name for each in found.unread if each.name in _ALL_AXES), None)
-    # A reduced output is reshaped before it is used, so whether it kept its dimensions is moot.
-    found.unread = [each for each in found.unread if each.name not in (found.all_axes, "keepdim")]
+        # A reduced output is reshaped before it is used, so `keepdim` is moot.
+        elif each.name not in (*bind, "keepdim"):
+            found.unread.append(each)
+    if found.position and (flags := [each for each in found.unread if each.name in _ALL_AXES]):
+        found.position = replace(found.position, all_axes=flags[0].name)
+        found.unread.remove(flags[0])
     return found
+
+
+def _without_negation(ours: str) -> str:
+    return re.sub(r"^(not\s+|!)", "", ours)
 
 
 def _guess(theirs: Parameter, signature: Signature, claimed: set[str]) -> str:
@@ -85,7 +105,7 @@ def _guess(theirs: Parameter, signature: Signature, claimed: set[str]) -> str:
     named = [item for item in items if item != ("...",)]
     if theirs.name == "begin_norm_axis" and named:
         return items[-1][0]
-    if theirs.name in _POSITIONS and named:
+    if theirs.name in POSITION_NAMES and named:
         if len(named) == 1 or (len(items) == 2 or items[-1] == ("...",)):
             return named[min(1, len(named) - 1)][0]
         raise OptionError(
@@ -101,35 +121,31 @@ def _split_parts(signature: Signature) -> list[str]:
 
 
 def _record(found: Attributes, theirs: Parameter, ours: str, signature: Signature) -> None:
-    def refuse(needed: str) -> NoReturn:
-        raise OptionError(
-            f"the attribute `{theirs.type} {theirs.name}` cannot stand for {ours}, which takes "
-            f"{needed}: match it with --bind {theirs.name}=NAME, or leave it out with "
-            f"--bind {theirs.name}=none"
-        )
-
-    name = re.sub(r"^(not\s+|!)", "", ours)
+    name, kind = _without_negation(ours), "int" if theirs.type in INTEGERS else theirs.type
     if name in signature.switches:
         needed = switch_type(name, signature.switches[name].values)
-        if needed != ("int" if theirs.type in INTEGERS else theirs.type) or (
-            name != ours and needed != "bool"
-        ):
-            refuse(f"a {needed}")
+        _check_type(theirs, ours, needed, kind == needed and (name == ours or kind == "bool"))
         found.switches[name] = theirs.name, name == ours
     elif ours in signature.floats:
-        found.floats[ours] = (
-            theirs.name if is_number(theirs) or theirs.type in INTEGERS else refuse("a float")
-        )
+        _check_type(theirs, ours, "float", is_number(theirs) or kind == "int")
+        found.floats[ours] = theirs.name
     elif ours == "layout":
-        found.layout = theirs.name if theirs.type == "str" else refuse("a str")
+        _check_type(theirs, ours, "str", kind == "str")
+        found.layout = theirs.name
     elif axis := signature.axis_named(ours):
-        if theirs.type not in (*INTEGERS, *LISTS) and not theirs.type.startswith("Scalar"):
-            refuse("an int")
+        _check_type(theirs, ours, "int", kind in ("int", *LISTS) or kind.startswith("Scalar"))
         _record_axis(found, theirs, axis, signature)
     else:
-        known = [*signature.switches, *signature.floats, "layout", *signature.axes]
+        known = listing([*signature.switches, *signature.floats, "layout", *signature.axes], "or")
+        raise OptionError(f"--bind {theirs.name}={ours}: an attribute stands for one of {known}")
+
+
+def _check_type(theirs: Parameter, ours: str, needed: str, fits: bool) -> None:
+    if not fits:
         raise OptionError(
-            f"--bind {theirs.name}={ours}: an attribute stands for one of {listing(known, 'or')}"
+            f"the attribute `{theirs.type} {theirs.name}` cannot stand for {ours}, whose type is "
+            f"{needed}: match it with --bind {theirs.name}=NAME, or leave it out with "
+            f"--bind {theirs.name}=none"
         )
 
 
@@ -137,16 +153,16 @@ def _record_axis(found: Attributes, theirs: Parameter, axis: str, signature: Sig
     items = signature.first.pattern.items
     item = next((item for item in items if axis in item), None)
     is_size = axis in _split_parts(signature) or (item is None and not is_run(axis))
-    if is_size and theirs.name not in _POSITIONS and theirs.type in INTEGERS:
+    if is_size and theirs.name not in POSITION_NAMES and theirs.type in INTEGERS:
         found.sizes[axis] = theirs.name
     elif item is None or (theirs.name.startswith("begin") and (item != items[-1] or len(item) > 1)):
         raise OptionError(
-            f"the attribute {theirs.name} cannot place the axis {axis} in '{signature.first.pattern}'"
+            f"{theirs.name} cannot place the axis {axis} in '{signature.first.pattern}'"
         )
     elif theirs.name.startswith("begin"):
         found.begin = theirs.name
     else:
-        found.position = theirs, item
+        found.position = Position(theirs, item)
 
 
 def switch_type(name: str, values: tuple[SwitchValue, ...]) -> str:

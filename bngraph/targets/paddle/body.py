@@ -235,7 +235,9 @@ class Body:
 
     def with_prologue(self, checks: list[str], body: list[str]) -> list[str]:
         """Adds the definitions that `body` uses."""
-        precision = self.printer.precision(self._leading, self._anchor and self._anchor.name)
+        precision = self.printer.precision(
+            self._leading, self._anchor.name if self._anchor else None
+        )
         definitions = self._definitions | precision | self.printer.definitions()
         prologue = [*checks, *live_definitions(definitions, body)]
         return [*prologue, *[""] * bool(prologue), *body]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import yaml
 
 from bngraph.errors import OptionError
-from bngraph.targets.names import ascii_text, listing
+from bngraph.targets.names import listing
 
 _FIELDS = ("backward_op", "op", "forward", "args", "output", "optional", "no_need_buffer")
 _KEY = re.compile(r"(?P<indent>\s*(?P<dash>-\s+)?)(?P<key>\w+)\s*:(?P<value>.*)")
@@ -73,8 +73,8 @@ class Entry:
         """The entry with its `composite` line."""
         lines = [f"- backward_op : {self.name}"]
         if forward := self.forward:
-            call = f"{forward.name} {parameter_list(forward.parameters)} -> {result_list(forward.results)}"
-            lines += field_lines(forward=call)
+            call = f"{forward.name} {parameter_list(forward.parameters)}"
+            lines += field_lines(forward=f"{call} -> {result_list(forward.results)}")
         lines += field_lines(args=parameter_list(self.arguments), output=result_list(self.outputs))
         passed = ", ".join([*(each.name for each in self.arguments), *self.outputs])
         return [
@@ -171,18 +171,15 @@ def _read_entry(name: str, fields: list[Field]) -> Entry:
             raise OptionError(f"the entry {name} has no `{key}` line: paste all of it")
     if not (name.isascii() and name.isidentifier()):
         raise OptionError(f"backward_op must be an operator's name, not {name!r}")
-    others = [lines for key, lines in fields if key not in (*_FIELDS, "composite")]
+    others = [line for key, lines in fields if key not in (*_FIELDS, "composite") for line in lines]
     entry = Entry(
         name,
         _read_forward(values["forward"]) if values.get("forward") else None,
         _read_parameters(values["args"]),
         _read_results(values["output"]),
-        *(tuple(re.findall(r"\w+", values.get(key, ""))) for key in ("optional", "no_need_buffer")),
-        tuple(
-            line if line.isascii() else line[: -len(line.lstrip())] + ascii_text(line)
-            for lines in others
-            for line in lines
-        ),
+        tuple(re.findall(r"\w+", values.get("optional", ""))),
+        tuple(re.findall(r"\w+", values.get("no_need_buffer", ""))),
+        tuple(line.encode("ascii", "backslashreplace").decode() for line in others),
     )
     names = [*(each.name for each in entry.arguments), *entry.outputs]
     if twice := [each for each in names if names.count(each) > 1]:

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 
 from bngraph.targets.layer import MARK
-from bngraph.targets.names import ascii_text, paragraph
-from bngraph.targets.paddle.generated import camel_case
+from bngraph.targets.names import ascii_text, camel_case, paragraph
 from bngraph.targets.paddle.operator import Operator
 
 _YAML = "paddle/phi/ops/yaml"
+_PRIM_RULES = "paddle/fluid/prim/api/composite_backward/composite_backward_api.h"
+_GRAD_RULES = "paddle/fluid/primitive/decomp_rule/decomp_vjp/details.h"
+_GRAD_LIST = "paddle/fluid/primitive/codegen/decomp_vjp_gen.py"
+_FORWARD_RULES = "paddle/fluid/primitive/decomp_rule/decomp_rule/composite.h"
+_FORWARD_LIST = "paddle/fluid/pir/dialect/op_generator/decomp_interface_gen_op_list.py"
 
 
 def note_lines(operator: Operator, api: str, is_new: bool, caveats: Sequence[str]) -> list[str]:
@@ -30,16 +34,16 @@ def note_lines(operator: Operator, api: str, is_new: bool, caveats: Sequence[str
 def _rule_steps(name: str, api: str) -> list[str]:
     if api == "prim":
         return [
-            f"Paste `{name}.h` into `paddle/fluid/prim/api/composite_backward/composite_backward_api.h`, "
-            "inside `namespace paddle::prim`. The entry's `composite` line registers it. This system "
-            "has no shapes as tensors, so the extents that the rule uses must be static."
+            f"Paste `{name}.h` into `{_PRIM_RULES}`, inside `namespace paddle::prim`. The entry's "
+            "`composite` line registers it. This system has no shapes as tensors, so the extents "
+            "that the rule uses must be static."
         ]
     return [
-        f"Paste `{name}.h` into `paddle/fluid/primitive/decomp_rule/decomp_vjp/details.h`, inside "
-        "`namespace paddle::primitive::details`, in place of any rule of that name.",
-        f"Register it: `CUSTOM_VJP` in `paddle/fluid/primitive/codegen/decomp_vjp_gen.py` must list "
-        f"`'{name}'`. That generator ignores the entry's `composite` line, which serves the older "
-        "`paddle::prim` system and needs a rule there too (`--set paddle_api=prim`).",
+        f"Paste `{name}.h` into `{_GRAD_RULES}`, inside `namespace paddle::primitive::details`, "
+        "in place of any rule of that name.",
+        f"Register it: `CUSTOM_VJP` in `{_GRAD_LIST}` must list `'{name}'`. That generator ignores "
+        "the entry's `composite` line, which serves the older `paddle::prim` system and needs a "
+        "rule there too (`--set paddle_api=prim`).",
     ]
 
 
@@ -49,23 +53,17 @@ def _entry_step(stem: str, is_new: bool) -> str:
     home = f"`{_YAML}/backward.yaml`"
     if stem == "batch_norm":
         home = f"both `dygraph_backward.yaml` and `static_backward.yaml` in `{_YAML}/inconsistent`"
-    return f"`{stem}_backward.yaml` is the entry that the rule follows. See that its `composite` line is in {home}."
+    return f"The rule follows `{stem}_backward.yaml`. See that its `composite` line is in {home}."
 
 
 def _forward_steps(operator: Operator, stem: str, api: str) -> list[str]:
-    messages = dict.fromkeys(ascii_text(each.message) for each in operator.layer.requirements())
-    checks = (
-        f" It should also refuse what the rule refuses: {'; '.join(messages)}." if messages else ""
-    )
-    placement = (
-        f"Paste `{stem}_decomp.h` into `paddle/fluid/primitive/decomp_rule/decomp_rule/composite.h`, and "
-        f"list `{stem}` in `paddle/fluid/pir/dialect/op_generator/decomp_interface_gen_op_list.py`."
-        if api == "pir"
-        else f"`{stem}_decomp.h` is the forward in the same primitives. This system registers forward "
-        "rules only in Python, so use it as the reference for the kernel."
-    )
-    return [
+    entry = (
         f"Add `{stem}_ops.yaml` to `{_YAML}/ops.yaml`, and write the `{camel_case(stem)}InferMeta` "
-        f"and the kernel that it names.{checks}",
-        placement,
-    ]
+        "and the kernel that it names."
+    )
+    if messages := dict.fromkeys(each.message for each in operator.layer.requirements()):
+        entry += f" They should refuse what the rule refuses: {ascii_text('; '.join(messages))}."
+    if api == "prim":
+        return [entry, f"`{stem}_decomp.h` is that kernel's reference, in the same primitives."]
+    paste = f"Paste `{stem}_decomp.h` into `{_FORWARD_RULES}`"
+    return [entry, f"{paste}, and list `{stem}` in `{_FORWARD_LIST}`."]

@@ -17,6 +17,8 @@ _INPUT_SYNONYMS = (
     {"x", "input", "logits"},
     {"scale", "weight", "gamma", "norm_weight"},
     {"bias", "beta", "shift", "norm_bias"},
+)
+_STATE_SYNONYMS = (
     {"running_mean", "mean", "moving_mean"},
     {"running_var", "variance", "running_variance", "moving_variance"},
 )
@@ -66,7 +68,8 @@ class Operator:
         self._bind = {k: v for k, v in known.items() if v in self._value_names} | self._bind
         self.inputs = self._match_inputs()
         self.gradients = {name: self._gradient_of(name) for name in entry.outputs}
-        self.results = self._match_results()
+        self._cotangents = self._match_cotangents()
+        self._results = {_stem(name): output for name, output in self._cotangents.items()}
         meanings = {name: self.meaning(name) for name in entry.tensors}
         self.meanings = {name: meaning for name, meaning in meanings.items() if meaning}
 
@@ -95,11 +98,7 @@ class Operator:
     def _check_bound_names(self) -> None:
         entry, forward = self.entry, self.entry.forward
         names = [*(each.name for each in entry.arguments), *entry.outputs]
-        names += (
-            [*forward.tensors, *forward.results]
-            if forward
-            else [n.removesuffix("_grad") for n in entry.outputs]
-        )
+        names += [*forward.tensors, *forward.results] if forward else map(_stem, entry.outputs)
         for theirs in self._bind:
             if theirs not in names:
                 raise OptionError(
@@ -111,16 +110,10 @@ class Operator:
         if self.entry.forward:
             return self.entry.forward.tensors
         # A fragment does not say which tensors are inputs; their names and gradients do.
-        inputs = self.layer.signature.inputs
+        names = {*self.layer.signature.inputs, *(name for each in _INPUT_SYNONYMS for name in each)}
         graded = [_stem(name) for name in self.entry.outputs if name not in self._bind]
-        listed = [
-            name
-            for name in self.entry.tensors
-            if not name.endswith("_out")
-            and (
-                self._bind.get(name, name) in inputs or any(name in s for s in _INPUT_SYNONYMS[:3])
-            )
-        ]
+        tensors = [name for name in self.entry.tensors if not name.endswith("_out")]
+        listed = [name for name in tensors if self._bind.get(name, name) in names]
         return list(dict.fromkeys([*graded, *listed]))
 
     def _match_inputs(self) -> dict[str, str]:
@@ -131,25 +124,23 @@ class Operator:
             if target not in (*ours, *IGNORED):
                 raise OptionError(f"--bind {name}={target}: the rule's inputs are {listing(ours)}")
         # An operator that has both `bias` and `norm_bias` adds the first before it normalises.
-        theirs_first = sorted(theirs, key=lambda name: not name.startswith("norm_"))
-        for name in theirs_first:
+        for name in sorted(
+            theirs, key=lambda name: (not name.startswith("norm_"), name not in ours)
+        ):
             free = [each for each in ours if each not in matched.values()]
-            reserved = [
-                each
-                for each in free
-                if name.startswith("norm_") or each == name or each not in theirs
-            ]
-            if name not in matched and (target := _by_name(name, reserved, _INPUT_SYNONYMS)):
-                matched[name] = target
+            if name not in matched and (
+                found := _by_name(name, free, _INPUT_SYNONYMS + _STATE_SYNONYMS)
+            ):
+                matched[name] = found
         left = [name for name in theirs if name not in matched]
         free = [each for each in ours if each not in matched.values()]
-        required = [name for name in left if name not in self.entry.optional]
+        doubtful = [name for name in left if free or name not in self.entry.optional]
         if len(left) == len(free) == 1:
             matched[left[0]] = free[0]
-        elif required and self.entry.forward:
+        elif doubtful and self.entry.forward:
             raise OptionError(
-                f"the operator's input {required[0]} matches none of the rule's ({listing(ours)}): "
-                f"use --bind {required[0]}=NAME, or --bind {required[0]}=none if it has no effect"
+                f"the operator's input {doubtful[0]} matches none of the rule's ({listing(ours)}): "
+                f"use --bind {doubtful[0]}=NAME, or --bind {doubtful[0]}=none if it has no effect"
             )
         return {name: matched[name] for name in theirs if matched.get(name, "") not in IGNORED}
 
@@ -164,41 +155,31 @@ class Operator:
         if bound in IGNORED or (target is None and stem in (*self.foreign_inputs(), *self._bind)):
             return None
         raise OptionError(
-            f"the output {output} is the gradient of none of {listing(layer.differentiable, 'or')}: "
+            f"the output {output} is not the gradient of {listing(layer.differentiable, 'or')}: "
             f"match it with --bind {output}=d{layer.leading}"
         )
 
-    def _match_results(self) -> dict[str, str]:
-        """The rule's output for each result of the forward that has a cotangent."""
-        layer, entry, bind = self.layer, self.entry, self._bind
-        by_cotangent = dict(zip(layer.cotangents, layer.outputs, strict=True))
-        incoming = [
-            name
-            for name in entry.tensors
-            if bind.get(name) in by_cotangent
-            or (
-                name not in bind
-                and name not in self.inputs
-                and (_stem(name) != name or name in by_cotangent)
-            )
-        ]
-        self._cotangents: dict[str, str] = {}
-        for name in incoming:
-            bound = by_cotangent.get(bind.get(name, name)) or bind.get(_stem(name), _stem(name))
-            if bound in layer.outputs:
-                self._cotangents[name] = bound
-        free = [name for name in layer.outputs if name not in self._cotangents.values()]
-        left = [name for name in incoming if name not in self._cotangents]
-        if len(left) > len(free) or not incoming:
-            found = (
-                f"it has {listing(incoming)}" if incoming else "it has no argument such as out_grad"
-            )
+    def _match_cotangents(self) -> dict[str, str]:
+        """The rule's output for each incoming gradient: by name, or else in order."""
+        layer, bind = self.layer, self._bind
+        outputs = dict(zip(layer.cotangents, layer.outputs, strict=True))
+        matched, left = {}, []
+        for name in (name for name in self.entry.tensors if name not in self.inputs):
+            if bind.get(name, name) in outputs:
+                matched[name] = outputs[bind.get(name, name)]
+            elif name not in bind and (stem := _stem(name)) != name:
+                if bind.get(stem, stem) in layer.outputs:
+                    matched[name] = bind.get(stem, stem)
+                else:
+                    left.append(name)
+        free = [name for name in layer.outputs if name not in matched.values()]
+        if len(left) > len(free) or not (matched or left):
+            found = listing([*matched, *left] or ["no argument such as out_grad"])
             raise OptionError(
-                f"the entry must have the gradient of {listing(layer.outputs)}, and {found}: "
+                f"the entry needs the gradient of {listing(layer.outputs)}, and has {found}: "
                 f"use --bind THEIRS={layer.cotangents[0]}, or --bind THEIRS=none"
             )
-        self._cotangents |= zip(left, free, strict=False)
-        return {_stem(name): output for name, output in self._cotangents.items()}
+        return matched | dict(zip(left, free, strict=False))
 
     def meaning(self, name: str) -> Meaning | None:
         layer, bound = self.layer, self._bind.get(name)
@@ -217,7 +198,7 @@ class Operator:
                 f"--bind {name}={bound}: the rule's values are {listing(self._value_names)}"
             )
         is_output = name in _OUTPUT_NAMES and len(layer.outputs) == 1 and not self.entry.forward
-        target = bound or self.results.get(name) or (layer.outputs[0] if is_output else None)
+        target = bound or self._results.get(name) or (layer.outputs[0] if is_output else None)
         candidates = [each for each in self._value_names if each not in layer.signature.inputs]
         target = target or _by_name(name, candidates, _VALUE_SYNONYMS)
         target = target or _by_name(name.removeprefix("saved_"), candidates, ())
@@ -225,11 +206,9 @@ class Operator:
 
 
 def _stem(gradient: str) -> str:
-    return (
-        gradient.removesuffix("_grad")
-        if gradient.endswith("_grad")
-        else gradient.removeprefix("grad_")
-    )
+    """`x` for `x_grad` or `grad_x`."""
+    stem = gradient.removesuffix("_grad")
+    return stem if stem != gradient else gradient.removeprefix("grad_")
 
 
 def _by_name(theirs: str, ours: Sequence[str], synonyms: Sequence[set[str]]) -> str | None:

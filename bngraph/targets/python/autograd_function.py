@@ -1,9 +1,10 @@
 """Writes the `torch.autograd.Function` round an emitted forward and backward."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bngraph.autodiff import Derivative
-from bngraph.targets.layer import differentiable_form
+from bngraph.graph.node import Node
+from bngraph.targets.names import camel_case
 from bngraph.targets.program import filled
 from bngraph.targets.python.backward import Backward, Linear
 from bngraph.targets.python.body import Saving, tuple_or_one
@@ -22,23 +23,26 @@ from bngraph.targets.python.syntax import (
 
 
 class Jvp(Linear):
-    def __init__(self, module: Module, saving: Saving, derivatives: Sequence[Derivative]) -> None:
+    def __init__(
+        self,
+        module: Module,
+        saving: Saving,
+        derivatives: Sequence[Derivative],
+        results: Sequence[Mapping[str, Node]],
+    ) -> None:
         super().__init__(module, saving)
-        layer, namer, first = self.layer, self.namer, derivatives[0]
-        self.tangents = {name: namer[node.attr] for name, node in first.tangents.items()}
-        self.goals = [namer[name] for name in first.names.values()]
+        first = derivatives[0]
+        self.tangents = {name: self.namer[node.attr] for name, node in first.tangents.items()}
+        self.goals = [self.namer[name] for name in first.names.values()]
         for mode, derivative in enumerate(derivatives):
-            values = zip(
-                differentiable_form(derivative).values(),
-                layer.output_nodes(mode).values(),
-                strict=True,
-            )
-            results = dict(zip(self.goals, (filled(v, y.axes) for v, y in values), strict=True))
+            outputs = self.layer.traces[mode].outputs
+            values = [filled(results[mode][name], node.axes) for name, node in outputs.items()]
             tangents = {
                 self.tangents[name]: (node, self._tangent_argument(name))
                 for name, node in derivative.tangents.items()
             }
-            self.add_mode(results, tangents | self.saved_arguments(mode), derivative)
+            arguments = tangents | self.saved_arguments(mode)
+            self.add_mode(dict(zip(self.goals, values, strict=True)), arguments, derivative)
 
     def _tangent_argument(self, name: str) -> Argument:
         absent = 0 if self.layer.is_optional(name) else None
@@ -48,111 +52,106 @@ class Jvp(Linear):
         dtype = self.module.own("result_dtype")
         block = self.arranger.by_mode(self.merge())
         block += [item for goal in self.goals for item in self.finished(goal, dtype)]
-        result = tuple_or_one(self.goals, self.layer.traces[0].returns_tuple)
+        result = tuple_or_one(self.goals, self.layer.returns_tuple)
         lines = [f"{dtype} = {self.leading}.dtype", *render(block), f"return {result}"]
         description = docstring("The tangent of the result.", self.formulas())
         parameters = self.parameters(list(self.tangents.values()))
         return function("_jvp", parameters, description, self.prologue(lines), lines)
 
 
-def entry_point(module: Module, in_place: str) -> list[str]:
-    options, inputs = module.own("options"), module.own("inputs")
-    return function(
-        module.name,
-        module.parameters(),
-        module.description(in_place),
-        [
-            f"{inputs} = {bare_tuple(module.inputs)}",
-            f"{options} = {dict_text((name, name) for name in module.defaults)}",
+class AutogradFunction:
+    def __init__(self, module: Module) -> None:
+        self.module, self.layer = module, module.layer
+        self.name = f"_{camel_case(module.name)}Function"
+        self.ctx, self.options, self.selector = map(module.own, ("ctx", "options", "needs_grad"))
+        self.inputs, self.tensors, self.saved = map(module.own, ("inputs", "tensors", "saved"))
+        states = [module.namer[name] for name in self.layer.with_role("state")]
+        self._copies = [f"_copy({name})" if name in states else name for name in module.inputs]
+
+    def entry_point(self, description: Sequence[str]) -> list[str]:
+        module, arguments = self.module, f"*{self.inputs}, {self.options}"
+        body = [
+            f"{self.inputs} = {bare_tuple(module.inputs)}",
+            f"{self.options} = {dict_text((name, name) for name in module.defaults)}",
             "if torch._C._are_functorch_transforms_active():",
             "    # Nested torch.func.jvp through a Function would silently give zero.",
-            f"    return {module.forward_name}(*{inputs}, **{options})[0]",
+            f"    return {self._call_forward([f'*{self.inputs}'])}[0]",
             "if torch.compiler.is_compiling():",
-            f"    return _Function.apply(*{inputs}, {options})",
-            f"return _FunctionWithJvp.apply(*{inputs}, {options})",
-        ],
-    )
+            f"    return {self.name}.apply({arguments})",
+            f"return {self.name}WithJvp.apply({arguments})",
+        ]
+        return function(module.name, module.parameters(), description, body)
 
+    def definitions(self, backward: Backward, jvp: Jvp) -> list[list[str]]:
+        methods = sections(self._forward(backward.saving), self._backward(backward))
+        twin = docstring("A twin, because torch.compile rejects a Function that defines jvp.")
+        return [
+            [f"class {self.name}(torch.autograd.Function):", *indented(methods)],
+            [f"class {self.name}WithJvp({self.name}):", *indented(sections(twin, self._jvp(jvp)))],
+            self._saved(backward.saving),
+        ]
 
-def _copies(module: Module) -> list[str]:
-    states = module.layer.with_role("state")
-    names = module.layer.signature.inputs
-    return [f"_copy({module.namer[n]})" if n in states else module.namer[n] for n in names]
+    def _call_forward(self, inputs: Sequence[str]) -> str:
+        return f"{self.module.forward_name}({', '.join(inputs)}, **{self.options})"
 
+    def _method(self, name: str, parameters: Sequence[str], body: Sequence[str]) -> list[str]:
+        return ["@staticmethod", *function(name, [self.ctx, *parameters], body)]
 
-def function_class(module: Module, saving: Saving, backward: Backward) -> list[str]:
-    ctx, options, saved, tensors, inputs = map(
-        module.own, ("ctx", "options", "saved", "tensors", "inputs")
-    )
-    layer, outputs = module.layer, [module.namer[name] for name in module.layer.outputs]
-    is_tuple = layer.traces[0].returns_tuple
-    results = f"{tuple_or_one(outputs, is_tuple)}, {saved if saving.statistics else '_'}"
-    kept = [f"*{inputs}", *(f'{saved}["{name}"]' for name in saving.statistics)]
-    forward = function(
-        "forward",
-        [ctx, *module.inputs, options],
-        [
-            f"{inputs} = {bare_tuple(_copies(module))}",
-            f"{results} = {module.forward_name}({', '.join(module.inputs)}, **{options})",
-            f"{tensors} = {bare_tuple(kept) if saving.statistics else inputs}",
+    def _forward(self, saving: Saving) -> list[str]:
+        ctx, tensors, is_tuple = self.ctx, self.tensors, self.layer.returns_tuple
+        outputs = [self.module.namer[name] for name in self.layer.outputs]
+        results = f"{tuple_or_one(outputs, is_tuple)}, {self.saved if saving.statistics else '_'}"
+        statistics = [f'{self.saved}["{name}"]' for name in saving.statistics]
+        body = [
+            f"{tensors} = {bare_tuple(self._copies)}",
+            f"{results} = {self._call_forward(self.module.inputs)}",
+            *[f"{tensors} += {tuple_text(statistics)}"] * bool(statistics),
             f"{ctx}.save_for_backward(*{tensors})",
             "if not torch.compiler.is_compiling():",
             f"    {ctx}.save_for_forward(*{tensors})",
-            f"{ctx}.options, {ctx}.has_tangents = {options}, False",
+            f"{ctx}.options, {ctx}.has_tangents = {self.options}, False",
             "# A view made in here could not be changed in place later.",
             f"return {tuple_or_one([f'{name}.detach()' for name in outputs], is_tuple)}",
-        ],
-    )
-    positions = [list(layer.signature.inputs).index(name) for name in backward.goals]
-    needs = tuple_text(f"{ctx}.needs_input_grad[{position}]" for position in positions)
-    if positions == list(range(len(positions))):
-        needs = f"{ctx}.needs_input_grad[:{len(positions)}]"
-    gradients = list(backward.goals.values())
-    slots = [backward.goals.get(name, "None") for name in layer.signature.inputs]
-    passed = [*backward.cotangents, f"**_saved({ctx})", f"{module.own('needs_grad')}={needs}"]
-    unpacked = bare_tuple(gradients)
-    body = [
-        f"{unpacked} = {module.backward_name}({', '.join(passed)})",
-        f"return {', '.join(slots)}, None",
-    ]
-    methods = [forward, function("backward", [ctx, *backward.cotangents], body)]
-    return [
-        "class _Function(torch.autograd.Function):",
-        *indented(sections(*(["@staticmethod", *m] for m in methods))),
-    ]
+        ]
+        return self._method("forward", [*self.module.inputs, self.options], body)
 
+    def _backward(self, backward: Backward) -> list[str]:
+        names = list(self.layer.signature.inputs)
+        positions = [names.index(name) for name in backward.goals]
+        needs = tuple_text(f"{self.ctx}.needs_input_grad[{each}]" for each in positions)
+        if positions == list(range(len(positions))):
+            needs = f"{self.ctx}.needs_input_grad[:{len(positions)}]"
+        passed = [*backward.cotangents, f"**_saved({self.ctx})", f"{self.selector}={needs}"]
+        gradients = bare_tuple(list(backward.goals.values()))
+        body = [
+            f"{gradients} = {self.module.backward_name}({', '.join(passed)})",
+            f"return {', '.join(backward.goals.get(name, 'None') for name in names)}, None",
+        ]
+        return self._method("backward", backward.cotangents, body)
 
-def class_with_jvp(module: Module, jvp: Jvp) -> list[str]:
-    ctx, names = module.own("ctx"), module.layer.signature.inputs
-    slots = [jvp.tangents.get(name, f"_{module.namer[name]}_dot") for name in names]
-    body = [
-        f"{ctx}.has_tangents = True",
-        f"return _jvp({', '.join(jvp.tangents.values())}, **_saved({ctx}))",
-    ]
-    members = sections(
-        docstring("A twin, because torch.compile rejects a Function that defines jvp."),
-        ["@staticmethod", *function("jvp", [ctx, *slots, "_"], body)],
-    )
-    return ["class _FunctionWithJvp(_Function):", *indented(members)]
+    def _jvp(self, jvp: Jvp) -> list[str]:
+        names, namer = self.layer.signature.inputs, self.module.namer
+        parameters = [jvp.tangents.get(name, f"_{namer[name]}_dot") for name in names]
+        body = [
+            f"{self.ctx}.has_tangents = True",
+            f"return _jvp({', '.join(jvp.tangents.values())}, **_saved({self.ctx}))",
+        ]
+        return self._method("jvp", [*parameters, "_"], body)
 
-
-def saved_function(module: Module, saving: Saving) -> list[str]:
-    ctx, options = module.own("ctx"), module.own("options")
-    tensors = [*module.inputs, *saving.statistics]
-    entries = [(name, name) for name in (*saving.inputs, *saving.statistics)]
-    entries += [(name, f'{options}["{name}"]') for name in saving.options]
-    again = [
-        f"if torch.is_grad_enabled() or {ctx}.has_tangents:",
-        "    # What was saved is constant, and a second derivative needs it as a function.",
-        f"    return {module.forward_name}({', '.join(_copies(module))}, **{options})[1]",
-    ]
-    used = {*saving.inputs, *tensors * bool(saving.statistics)}
-    unpacked = [name if name in used else "_" for name in tensors]
-    return function(
-        "_saved",
-        [ctx],
-        [f"{bare_tuple(unpacked)} = {ctx}.saved_tensors"],
-        [f"{options} = {ctx}.options"],
-        again * bool(saving.statistics),
-        [f"return {dict_text(entries)}"],
-    )
+    def _saved(self, saving: Saving) -> list[str]:
+        ctx, tensors = self.ctx, [*self.module.inputs, *saving.statistics]
+        entries = [(name, name) for name in (*saving.inputs, *saving.statistics)]
+        entries += [(name, f'{self.options}["{name}"]') for name in saving.options]
+        again = [
+            f"if torch.is_grad_enabled() or {ctx}.has_tangents:",
+            "    # What was saved is constant, and a second derivative needs it as a function.",
+            f"    return {self._call_forward(self._copies)}[1]",
+        ]
+        used = [name if saving.statistics or name in saving.inputs else "_" for name in tensors]
+        return function(
+            "_saved",
+            [ctx],
+            [f"{bare_tuple(used)} = {ctx}.saved_tensors", f"{self.options} = {ctx}.options"],
+            again * bool(saving.statistics),
+            [f"return {dict_text(entries)}"],
+        )

@@ -1,6 +1,5 @@
 """Writes the class `_Axes`, which turns a rule's named axes into one call's dimensions."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 
 from bngraph.graph.node import Axes
@@ -8,11 +7,12 @@ from bngraph.graph.patterns import NAMED_LAYOUTS, Item, Layout, Pattern, is_run
 from bngraph.targets.conditions import Conditions
 from bngraph.targets.frame import Frame, Widths, channels_last, index_text, is_run_item, span_of
 from bngraph.targets.layer import Layer
-from bngraph.targets.names import Namer, ascii_text, axis_word, identifiers_in
+from bngraph.targets.names import Namer, axis_word, identifiers_in
 from bngraph.targets.python.sizes import SizeReader, live_lines
 from bngraph.targets.python.syntax import (
     docstring,
     function,
+    guarded,
     indented,
     refusal,
     sections,
@@ -37,7 +37,8 @@ class AxesClass:
             SizeReader(layer, frame, self._namer, self._local, conditions) for frame in self.frames
         ]
         # Unpacking its shape checks the first input, unless options or a `1` have a say.
-        self.may_misfit = not self._readers[0].is_unpacked or () in signature.first.pattern.items
+        has_ones = () in signature.first.pattern.items
+        self.checks_first_input = self._readers[0].is_unpacked and not has_ones
         self._attribute_names = Namer(namer.reserved)
         self._attributes: dict[tuple[str, ...], str] = {}
 
@@ -143,55 +144,44 @@ class AxesClass:
         return ["class _Axes:", *indented(sections(docstring(summary), constructor))]
 
     def layout_check(self) -> list[str]:
-        first = self._layer.signature.first.pattern
-        patterns = [value_text(str(frame.arrange(first))) for frame in self.frames]
+        patterns = [
+            str(frame.arrange(self._layer.signature.first.pattern)) for frame in self.frames
+        ]
+        known = tuple_text(map(value_text, [None, *patterns]))
         if self._is_fixed:
-            message = f"this code was emitted for the layout {patterns[0]} alone"
-            check = refusal(f"layout not in (None, {patterns[0]})", message)
-            return function("_check_layout", ["layout", "array"], check)
-        choices = ", ".join([*NAMED_LAYOUTS, *dict.fromkeys(ascii_text(p) for p in patterns)])
-        choices = choices.replace('"', "'")
-        moves = len(patterns) > 1
+            message = f"this code was emitted for the layout '{patterns[0]}' alone"
+            return function(
+                "_check_layout", ["layout", "array"], refusal(f"layout not in {known}", message)
+            )
+        moves, named = len(patterns) > 1, tuple_text(map(value_text, NAMED_LAYOUTS))
+        choices = ", ".join([*NAMED_LAYOUTS, *map(repr, dict.fromkeys(patterns))])
+        wrong_rank = 'raise ValueError(f"layout {name} does not fit an array of rank {array.ndim}")'
+        by_pattern = f"return layout == {value_text(patterns[-1])}" if moves else "return"
         return function(
             "_is_channels_last" if moves else "_check_layout",
             ["layout", "array"],
-            [f"if layout in {tuple_text(['None', *patterns])}:"],
-            indented([f"return layout == {patterns[1]}" if moves else "return"]),
+            guarded(f"layout in {known}", [by_pattern]),
             ["name = str(layout).upper()"],
-            refusal(
-                f"name not in {tuple_text(map(value_text, NAMED_LAYOUTS))}",
-                f"layout must be one of {choices}",
-            ),
-            ["if len(name) != array.ndim:"],
-            indented(
-                ['raise ValueError(f"layout {name} does not fit an array of rank {array.ndim}")']
-            ),
+            refusal(f"name not in {named}", f"layout must be one of {choices}"),
+            guarded("len(name) != array.ndim", [wrong_rank]),
             ['return name[1] != "C"'] * moves,
         )
 
 
 def _positions(axes: Sequence[str], order: tuple[str, ...], widths: Widths) -> str:
-    spans: list[tuple[bool, object, object]] = []
+    items = []
     for axis in axes:
-        spans.append((is_run(axis), *span_of(axis, order, widths)))
-    return tuple_text(
-        f"*range({f'{index_text(start)}, ' * bool(start)}{index_text(end)})"
-        if run
-        else index_text(start)
-        for run, start, end in spans
-    )
+        start, end = map(index_text, span_of(axis, order, widths))
+        bounds = end if start == "0" else f"{start}, {end}"
+        items.append(f"*range({bounds})" if is_run(axis) else start)
+    return tuple_text(items)
 
 
 def _either(test: str, if_true: list[str], if_false: list[str]) -> list[str]:
-    """Lines that both start or end with stay outside the branches."""
-    if any(line.startswith(("if ", " ")) for line in (*if_true, *if_false)):
-        before = after = list[str]()
-    else:
-        before = list(os.path.commonprefix([if_true, if_false]))
-        rests = [lines[len(before) :][::-1] for lines in (if_true, if_false)]
-        after = list(os.path.commonprefix(rests))[::-1]
-    first, second = (lines[len(before) : len(lines) - len(after)] for lines in (if_true, if_false))
-    if not first and not second:
-        return [test, *before, *after]
-    branches = [f"if {test}:", *indented(first or ["pass"]), "else:", *indented(second or ["pass"])]
-    return [*before, *branches, *after]
+    """Lines that both start with stay outside the branches."""
+    if if_true == if_false:
+        return [test, *if_true]
+    same = 0
+    while if_true[same] == if_false[same] and not if_true[same].startswith("if "):
+        same += 1
+    return [*if_true[:same], *guarded(test, if_true[same:]), "else:", *indented(if_false[same:])]

@@ -1,10 +1,9 @@
 """What the emitted forward, backward and JVP have in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from bngraph.autodiff import Derivative
-from bngraph.graph.node import Axes, Node, walk
+from bngraph.graph.node import Axes, Node
 from bngraph.graph.patterns import Pattern
 from bngraph.targets.blocks import Arranger, Block, Statement
 from bngraph.targets.frame import pattern_of
@@ -13,41 +12,21 @@ from bngraph.targets.printing import Code, formula_lines, formulas_by_mode
 from bngraph.targets.program import Mode, Variable, load, merge
 from bngraph.targets.python.module import Module
 from bngraph.targets.python.printer import Argument
-from bngraph.targets.python.syntax import (
-    TEXT_WIDTH,
-    conditional,
-    tuple_text,
-)
+from bngraph.targets.python.syntax import INDENT, TEXT_WIDTH, conditional, tuple_text
+from bngraph.targets.saving import Saved
 from bngraph.targets.wrapping import PYTHON_WIDTH
 
 
-@dataclass(frozen=True)
-class Saving:
-    """What the forward hands to a derivative, as its keyword arguments. All are identifiers."""
+class Saving(Saved):
+    """The keyword arguments that the forward makes for a derivative. All are identifiers."""
 
-    # For each mode, its saved outputs and statistics, under the rule's names.
-    values: list[dict[str, Node]]
-    inputs: list[str]
-    statistics: list[str]
-    options: list[str]
-
-
-def plan_saving(module: Module, needed: Sequence[Sequence[Node]]) -> Saving:
-    """`needed` has, for each mode, all that will be computed from what is saved."""
-    layer, namer = module.layer, module.namer
-    values = layer.choose_saved(needed)
-    read = {*module.axes_arguments, *(namer[name] for name in layer.differentiable)}
-    for trace, roots, saved in zip(layer.traces, needed, values, strict=True):
-        stop = set(saved.values())
-        leaves = set(walk(roots, stop)) - stop
-        given = {**trace.inputs, **trace.floats}
-        read |= {namer[name] for name, node in given.items() if node in leaves}
-    return Saving(
-        values,
-        [name for name in module.inputs if name in read],
-        [namer[name] for name in dict.fromkeys(name for saved in values for name in saved)],
-        [name for name in module.defaults if name in read or name in module.static],
-    )
+    def __init__(self, module: Module, needed: Sequence[Sequence[Node]]) -> None:
+        super().__init__(module.layer, needed)
+        read = {module.namer[name] for name in (*module.layer.differentiable, *self.arguments)}
+        read |= {*module.axes_arguments, *module.static}
+        self.inputs = [name for name in module.inputs if name in read]
+        self.statistics = [module.namer[name] for name in self.names]
+        self.options = [name for name in module.defaults if name in read]
 
 
 class Body:
@@ -59,27 +38,20 @@ class Body:
         self.namer = module.namer.scope()
         self.printer = module.printer_type(module.axes, self.dtype, self.leading)
         self.printer.numbers.update(module.floats)
-        self.arranger = Arranger(
-            module.conditions, self.printer.code, conditional, PYTHON_WIDTH - 4
-        )
+        width = PYTHON_WIDTH - len(INDENT)
+        self.arranger = Arranger(module.conditions, self.printer.code, conditional, width)
         self.modes: list[Mode] = []
 
     def pattern(self, axes: Axes) -> Pattern:
         return pattern_of(self.layer.signature, axes)
 
     def input_arguments(self, mode: int) -> dict[str, tuple[Node, Argument]]:
-        nodes = self.layer.traces[mode].inputs
-        return {
-            self.namer[name]: (
-                nodes[name],
-                Argument(
-                    each.pattern,
-                    each.init if self.layer.is_optional(name) else None,
-                    each.role == "state",
-                ),
-            )
-            for name, each in self.layer.signature.inputs.items()
-        }
+        arguments = {}
+        for name, each in self.layer.signature.inputs.items():
+            absent = each.init if self.layer.is_optional(name) else None
+            argument = Argument(each.pattern, absent, is_state=each.role == "state")
+            arguments[self.namer[name]] = self.layer.traces[mode].inputs[name], argument
+        return arguments
 
     def add_mode(
         self,

@@ -38,7 +38,7 @@ class Forward(Body):
                 results[self.new[namer[name]]] = filled(value, trace.inputs[name].axes)
             self.add_mode(results, self.input_arguments(mode), holders=self.old)
         self.computation = render(self.arranger.by_mode(self.merge()))
-        self.result = tuple_or_one([namer[k] for k in layer.outputs], layer.traces[0].returns_tuple)
+        self.result = tuple_or_one([namer[k] for k in layer.outputs], layer.returns_tuple)
 
     def write(self, description: Sequence[str], ending: Sequence[str]) -> list[str]:
         states = set(self.old) & set(self.saving.inputs)
@@ -82,29 +82,35 @@ class Forward(Body):
         return lines
 
     def _checks(self) -> list[str]:
-        layer, conditions = self.layer, self.module.conditions
-        lines = []
-        for name, switch in layer.signature.switches.items():
-            fixed = layer.options.switches.get(name)
-            values = [value_text(v) for v in (switch.values if fixed is None else [fixed])]
-            if fixed is not None or switch.values != (True, False):
-                message = f"{self.namer[name]} must be {listing(values, 'or')}".replace('"', "'")
-                reason = ", as this code was emitted for that mode alone" * (fixed is not None)
-                lines += refusal(
-                    f"{self.namer[name]} not in {tuple_text(values)}", message + reason
-                )
-        for name, each in layer.signature.inputs.items():
-            if name != layer.signature.first.name or self.module.axes.may_misfit:
-                shape = self.module.axes.shape(each.pattern)
-                lines.append(f'_check_shape("{self.namer[name]}", {self.namer[name]}, {shape})')
+        switches = [
+            line for name in self.layer.signature.switches for line in self._switch_check(name)
+        ]
+        return [*switches, *self._shape_checks(), *self._requirements(), *self._state_checks()]
+
+    def _switch_check(self, name: str) -> list[str]:
+        fixed, own = self.layer.options.switches.get(name), self.namer[name]
+        values = self.layer.signature.switches[name].values if fixed is None else (fixed,)
+        if values == (True, False):
+            return []
+        message = f"{own} must be {listing(map(repr, values), 'or')}"
+        reason = ", as this code was emitted for that mode alone" * (fixed is not None)
+        return refusal(f"{own} not in {tuple_text(map(value_text, values))}", message + reason)
+
+    def _shape_checks(self) -> list[str]:
+        axes, inputs = self.module.axes, self.layer.signature.inputs
+        return [
+            f'_check_shape("{self.namer[name]}", {self.namer[name]}, {axes.shape(each.pattern)})'
+            for name, each in list(inputs.items())[axes.checks_first_input :]
+        ]
+
+    def _requirements(self) -> list[str]:
+        conditions, lines = self.module.conditions, []
         sizes = SizePrinter(self.module.axes, self.dtype, self.leading)
-        for requirement, modes in layer.requirements().items():
+        for requirement, modes in self.layer.requirements().items():
             if not requirement.condition.is_const(1):
-                failure = sizes.failure(requirement.condition)
-                lines += refusal(
-                    conditions.logic.all_of([conditions.test(modes), failure]), requirement.message
-                )
-        return lines + self._state_checks()
+                tests = [conditions.test(modes), sizes.failure(requirement.condition)]
+                lines += refusal(conditions.logic.all_of(tests), requirement.message)
+        return lines
 
     def _state_checks(self) -> list[str]:
         conditions, lines = self.module.conditions, []

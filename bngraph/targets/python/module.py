@@ -1,4 +1,4 @@
-"""Writes a rule's forward and backward as Python functions. Each target adds its own wrapper."""
+"""One emitted Python file. Each target adds its own wrapper round the forward and backward."""
 
 import builtins
 import keyword
@@ -10,7 +10,7 @@ from sympy.printing.pycode import PythonCodePrinter
 
 from bngraph.targets.conditions import Conditions
 from bngraph.targets.layer import MARK, Layer
-from bngraph.targets.names import Namer, ascii_identifier, ascii_text, identifiers_in
+from bngraph.targets.names import Namer, ascii_text, identifiers_in
 from bngraph.targets.python.axes import AxesClass
 from bngraph.targets.python.printer import ArrayPrinter
 from bngraph.targets.python.sizes import size_options
@@ -33,7 +33,8 @@ SHARED_HELPERS = {
             if len(missing) > (length is not None):
                 raise ValueError(f"give the size of {' or '.join(missing)}")
             known = math.prod([size for size in parts.values() if size is not None])
-            if length is not None and (known < 1 or (length % known if missing else length != known)):
+            length = known if length is None else length
+            if known < 1 or (length % known if missing else length != known):
                 raise ValueError(f"a dimension of length {length} does not split into {parts}")
             return [length // known if size is None else size for size in parts.values()]
     ''',
@@ -86,20 +87,15 @@ class Module:
     def _defaults(self, sizes: list[str]) -> dict[str, str | None]:
         """Each keyword parameter, in the rule's own order, with its default if it has one."""
         layer, signature = self.layer, self.layer.signature
-        values: dict[str, object] = {
-            name: each.default for name, each in signature.switches.items()
-        }
-        values |= {**layer.floats, **signature.size_keywords, **layer.given}
+        switches = {name: each.default for name, each in signature.switches.items()}
+        values = {**switches, **signature.size_keywords, **layer.given, **layer.floats}
+        values |= layer.options.switches
         declared = [name for name in layer.parameters if name not in signature.inputs]
-        optional = {*sizes, "layout"}
-        return {
-            "layout" if name == "layout" else self.namer[name]: (
-                value_text(values.get(name))
-                if values.get(name) is not None or name in optional
-                else None
-            )
-            for name in dict.fromkeys([*declared, *sizes, "layout"])
-        }
+        defaults: dict[str, str | None] = {}
+        for name in (*declared, *sizes):
+            is_required = values.get(name) is None and name not in sizes
+            defaults[self.namer[name]] = None if is_required else value_text(values.get(name))
+        return defaults | {"layout": value_text(values.get("layout"))}
 
     def _abbreviate(self) -> list[str]:
         modes = self.layer.modes_reading_state()
@@ -116,10 +112,7 @@ class Module:
         """Keyword-only parameters with their defaults; all of them unless some are named."""
         wanted = self.defaults if names is None else set(names)
         listed = [(name, default) for name, default in self.defaults.items() if name in wanted]
-        return [
-            "*",
-            *(name if default is None else f"{name}={default}" for name, default in listed),
-        ]
+        return ["*", *(f"{name}={default}" if default else name for name, default in listed)]
 
     def parameters(self) -> list[str]:
         """The rule's own. Optional arrays that no required one follows default to `None`."""
@@ -152,13 +145,9 @@ class Module:
                 parts.append(source_lines(text))
         used = identifiers_in(_code_of(parts))
         imports = [line for line, name in self.imports.items() if name in used]
-        rule = ascii_identifier(self.layer.rule.name)
-        head = sections(
-            [f"# {MARK} from the rule {rule}. Edit the rule, not this file.",
-             *docstring(f"{self.name} and its derived backward, for {self.framework}.")],
-            ["import math"] * ("math" in used),
-            imports,
-        )  # fmt: skip
+        origin = f"# {MARK} from the rule {self.name}. Edit the rule, not this file."
+        title = docstring(f"{self.name} and its derived backward, for {self.framework}.")
+        head = sections([origin, *title], ["import math"] * ("math" in used), imports)
         lines = [part for line in sections(head, *parts, gap=2) for part in wrap_python(line)]
         return {f"{self.name}.py": "\n".join(lines) + "\n"}
 

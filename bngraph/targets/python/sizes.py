@@ -33,28 +33,18 @@ class Definition:
 def size_options(layer: Layer) -> list[str]:
     """The axes whose size a caller can give: the rule's own keywords, and what no array settles."""
     signature = layer.signature
-    patterns = {name: each.pattern for name, each in signature.inputs.items()}
-    required = [p for name, p in patterns.items() if not layer.is_optional(name)]
+    required = [e.pattern for name, e in signature.inputs.items() if not layer.is_optional(name)]
     declared = [signature.axis_named(name) or name for name in signature.size_keywords]
-    certain = {item[0] for p in required for item in p.items if len(item) == 1}
-    for pattern in required:
-        runs = set(filter(is_run, pattern.axes))
-        alone = {
-            run for p in required if len(own := set(filter(is_run, p.axes))) == 1 for run in own
-        }
-        certain -= runs - alone if len(runs - alone) > 1 else set()
+    certain = {item[0] for pattern in required for item in pattern.items if len(item) == 1}
+    runs = [set(filter(is_run, pattern.axes)) for pattern in required]
+    alone = {run for own in runs if len(own) == 1 for run in own}
+    certain -= {run for own in runs if len(own - alone) > 1 for run in own - alone}
     certain |= {"...", *declared}
     for item in (item for pattern in required for item in pattern.items):
         if len(set(item) - certain) == 1 and len(item) > 1:
             certain |= set(item)
-    return [
-        *declared,
-        *(
-            a
-            for a in signature.axes
-            if a not in certain or (a in layer.options.sizes and a not in declared)
-        ),
-    ]
+    others = [axis for axis in signature.axes if axis not in certain or axis in layer.options.sizes]
+    return list(dict.fromkeys([*declared, *others]))
 
 
 class SizeReader:
@@ -135,17 +125,11 @@ class SizeReader:
 
     def _read_axis(self, axis: str, is_part: bool) -> None:
         name = self._local[axis]
-        option = name if axis in self._options else None
-        text = self._extent((axis,), option, "None")
-        message = f"no array gives the size of the axis {name}: pass {name}=..."
-        is_certain = is_part or any(
-            (axis,) in self._items[n] for n in self._items if not self._layer.is_optional(n)
-        )
-        self.definitions.append(
-            Definition(
-                (name,), text, () if is_certain else tuple(refusal(f"{name} is None", message))
-            )
-        )
+        text = self._extent((axis,), name if axis in self._options else None, "None")
+        holders = [holder for holder, items in self._items.items() if (axis,) in items]
+        check = refusal(f"{name} is None", f"no array gives the size of {name}: pass {name}=...")
+        may_be_unknown = not is_part and all(map(self._layer.is_optional, holders))
+        self.definitions.append(Definition((name,), text, tuple(check) if may_be_unknown else ()))
         self._known.add((axis,))
 
     def _read_split(self, item: Item) -> None:

@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 
 from bngraph.graph.signature import SwitchValue
 from bngraph.targets.blocks import Block, Statement
@@ -18,6 +19,10 @@ TEXT_WIDTH = PYTHON_WIDTH - 2 * len(INDENT)
 def value_text(value: object) -> str:
     if isinstance(value, str):
         return '"{}"'.format(value.encode("unicode_escape").decode().replace('"', '\\"'))
+    if isinstance(value, tuple | list):
+        return tuple_text(map(value_text, value))
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return str(int(value))
     if isinstance(value, float) and not math.isfinite(value):
         return {"inf": "math.inf", "-inf": "-math.inf"}.get(repr(value), "math.nan")
     if isinstance(value, float) and not value.is_integer():
@@ -78,13 +83,13 @@ def guarded(test: str, lines: Sequence[str]) -> list[str]:
     return [f"if {test}:", *indented(lines)] if test else list(lines)
 
 
-def refusal(test: str, message: str, error: str = "ValueError") -> list[str]:
-    """The message is cut into pieces that fit on a line each."""
-    pieces = textwrap.wrap(ascii_text(message), 72, drop_whitespace=False) or [""]
-    texts = [value_text(piece) for piece in pieces]
-    one_line = f"raise {error}({value_text(''.join(pieces))})"
-    body = [one_line] if len(one_line) <= TEXT_WIDTH else [f"raise {error}(", *indented(texts), ")"]
-    return guarded(test, body)
+def refusal(test: str, message: str) -> list[str]:
+    """A long message is cut into pieces that fit on a line each."""
+    text = ascii_text(message)
+    if len(value_text(text)) <= TEXT_WIDTH - len(INDENT):
+        return guarded(test, [f"raise ValueError({value_text(text)})"])
+    pieces = map(value_text, textwrap.wrap(text, 72, drop_whitespace=False))
+    return guarded(test, ["raise ValueError(", *indented(pieces), ")"])
 
 
 def docstring(*paragraphs: str | list[str]) -> list[str]:

@@ -30,7 +30,7 @@ def batch_norm(
 
     Returns the result and a dictionary of the updated state.
 
-    Under jax.jit, training, layout must be static.
+    Under jax.jit, training and layout must be static.
     """
     return _layer((training, layout), x, scale, bias, running_mean, running_var, eps, momentum)
 
@@ -74,8 +74,8 @@ def batch_norm_forward(
     centered = x - mean
     if training:
         var = (centered**2).mean(axes.over_n_rest, keepdims=True)
-        new_running_var = (
-            old_running_var + momentum * (var * axes.count / (axes.count - 1) - old_running_var)
+        new_running_var = old_running_var + momentum * (
+            var * axes.count / (axes.count - 1) - old_running_var
         )
     else:
         var = old_running_var
@@ -136,13 +136,9 @@ def batch_norm_backward(dy, x, scale, bias, mean, inv_std, *, training=True, lay
     return _like_inputs((dx, dscale, dbias), inputs)
 
 
-def _primal(static, *arrays):
-    return _forward(static, *arrays)[0]
-
-
 def _forward(static, x, scale, bias, running_mean, running_var, eps, momentum):
     training, layout = static
-    y, state, saved = batch_norm_forward(
+    result, state, saved = batch_norm_forward(
         x,
         scale,
         bias,
@@ -154,8 +150,9 @@ def _forward(static, x, scale, bias, running_mean, running_var, eps, momentum):
         layout=layout,
     )
     # Only arrays can be residuals.
-    del saved["training"], saved["layout"]
-    return (y, state), saved
+    del saved["training"]
+    del saved["layout"]
+    return (result, state), saved
 
 
 def _backward(static, saved, cotangents):
@@ -165,7 +162,7 @@ def _backward(static, saved, cotangents):
     return dx, dscale, dbias, None, None, None, None
 
 
-_layer = jax.custom_vjp(_primal, nondiff_argnums=(0,))
+_layer = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
 _layer.defvjp(_forward, _backward)
 
 
@@ -191,8 +188,7 @@ def _is_channels_last(layout, array):
     name = str(layout).upper()
     if name not in ("NC", "NCL", "NLC", "NCHW", "NHWC", "NCDHW", "NDHWC"):
         raise ValueError(
-            "layout must be one of NC, NCL, NLC, NCHW, NHWC, NCDHW, NDHWC, 'n c ...',"
-            " 'n ... c'"
+            "layout must be one of NC, NCL, NLC, NCHW, NHWC, NCDHW, NDHWC, 'n c ...', 'n ... c'"
         )
     if len(name) != array.ndim:
         raise ValueError(f"layout {name} does not fit an array of rank {array.ndim}")

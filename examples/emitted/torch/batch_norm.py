@@ -35,8 +35,8 @@ def batch_norm(
         # Nested torch.func.jvp through a Function would silently give zero.
         return batch_norm_forward(*inputs, **options)[0]
     if torch.compiler.is_compiling():
-        return _Function.apply(*inputs, options)
-    return _FunctionWithJvp.apply(*inputs, options)
+        return _BatchNormFunction.apply(*inputs, options)
+    return _BatchNormFunctionWithJvp.apply(*inputs, options)
 
 
 def batch_norm_forward(
@@ -81,8 +81,8 @@ def batch_norm_forward(
     centered = x - mean
     if training:
         var = (centered**2).mean(axes.over_n_rest, keepdim=True)
-        new_running_var = (
-            old_running_var + momentum * (var * axes.count / (axes.count - 1) - old_running_var)
+        new_running_var = old_running_var + momentum * (
+            var * axes.count / (axes.count - 1) - old_running_var
         )
     else:
         var = old_running_var
@@ -178,12 +178,9 @@ def _jvp(x_dot, scale_dot, bias_dot, x, scale, bias, mean, inv_std, *, training=
     k1 = scale * inv_std
     centered = x - mean
     if training:
-        k2 = (
-            inv_std
-            * (
-                scale_dot
-                - (x_dot * centered).sum(axes.over_n_rest, keepdim=True) * inv_std * k1 / axes.count
-            )
+        k2 = inv_std * (
+            scale_dot
+            - (x_dot * centered).sum(axes.over_n_rest, keepdim=True) * inv_std * k1 / axes.count
         )
         k3 = bias_dot - x_dot.sum(axes.over_n_rest, keepdim=True) * k1 / axes.count
         y_dot = k1 * x_dot + k2 * centered + k3
@@ -193,12 +190,12 @@ def _jvp(x_dot, scale_dot, bias_dot, x, scale, bias, mean, inv_std, *, training=
     return y_dot
 
 
-class _Function(torch.autograd.Function):
+class _BatchNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale, bias, running_mean, running_var, options):
-        inputs = x, scale, bias, _copy(running_mean), _copy(running_var)
+        tensors = x, scale, bias, _copy(running_mean), _copy(running_var)
         y, saved = batch_norm_forward(x, scale, bias, running_mean, running_var, **options)
-        tensors = *inputs, saved["mean"], saved["inv_std"]
+        tensors += (saved["mean"], saved["inv_std"])
         ctx.save_for_backward(*tensors)
         if not torch.compiler.is_compiling():
             ctx.save_for_forward(*tensors)
@@ -214,7 +211,7 @@ class _Function(torch.autograd.Function):
         return dx, dscale, dbias, None, None, None
 
 
-class _FunctionWithJvp(_Function):
+class _BatchNormFunctionWithJvp(_BatchNormFunction):
     """A twin, because torch.compile rejects a Function that defines jvp."""
 
     @staticmethod
@@ -264,8 +261,7 @@ def _is_channels_last(layout, array):
     name = str(layout).upper()
     if name not in ("NC", "NCL", "NLC", "NCHW", "NHWC", "NCDHW", "NDHWC"):
         raise ValueError(
-            "layout must be one of NC, NCL, NLC, NCHW, NHWC, NCDHW, NDHWC, 'n c ...',"
-            " 'n ... c'"
+            "layout must be one of NC, NCL, NLC, NCHW, NHWC, NCDHW, NDHWC, 'n c ...', 'n ... c'"
         )
     if len(name) != array.ndim:
         raise ValueError(f"layout {name} does not fit an array of rank {array.ndim}")
@@ -287,8 +283,8 @@ def _spread(tensor, shape, dtype, device, absent):
 
 def _like_inputs(grads, inputs):
     return tuple(
-        None if grad is None or tensor is None else grad.reshape(tensor.shape).to(tensor.dtype)
-        for grad, tensor in zip(grads, inputs, strict=True)
+        None if grad is None or x is None else grad.reshape(x.shape).to(x.dtype)
+        for grad, x in zip(grads, inputs, strict=True)
     )
 
 

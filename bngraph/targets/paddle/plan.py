@@ -1,0 +1,75 @@
+"""Expresses one mode's gradients in the tensors that an operator's entry lists."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from bngraph.errors import OptionError
+from bngraph.graph.node import ZERO, Node, substitution, walk
+from bngraph.targets.names import listing
+from bngraph.targets.paddle.operator import Operator
+from bngraph.targets.rewriting import lacking, rewrite
+from bngraph.targets.saving import statistics_among
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The gradients by input, the named values, and the tensor that holds each given value."""
+
+    gradients: dict[str, Node]
+    named: dict[str, Node]
+    tensors: dict[Node, str]
+    conditions: tuple[str, ...]
+
+
+def make_plan(operator: Operator, mode: int) -> Plan:
+    layer = operator.layer
+    trace, derivative = layer.traces[mode], layer.backwards[mode]
+    nodes = {name: operator.node(meaning, mode) for name, meaning in operator.meanings.items()}
+    held = {name: node for name, node in nodes.items() if node}
+    # An output with no cotangent in the entry has no gradient.
+    zeros = {node: ZERO for node in trace.cotangents.values() if node not in held.values()}
+    image = substitution(derivative.results.values(), zeros)
+    wanted = list(dict.fromkeys(filter(None, operator.gradients.values())))
+    roots = [image[derivative.results[name]] for name in wanted]
+    named = {k: image.get(node, node) for k, node in layer.value_names(mode, derivative).items()}
+    constants = [
+        *trace.floats.values(),
+        *map(trace.inputs.__getitem__, operator.absent_parameters()),
+    ]
+    for tensors in _readable(operator, mode, held):
+        known = dict.fromkeys([*tensors, *constants])
+        if found := rewrite(roots, known, trace):
+            gradients = dict(zip(wanted, found.results, strict=True))
+            return Plan(gradients, named, tensors, found.conditions)
+    raise _lack(operator, mode, roots, known)
+
+
+def _readable(operator: Operator, mode: int, held: dict[str, Node]) -> Iterator[dict[Node, str]]:
+    """A forward may leave a statistic unset in a mode that has none, so that is the last resort."""
+    trace = operator.layer.traces[mode]
+    computed = statistics_among(trace.nodes) | set(trace.outputs.values())
+    tensors = {k: node for k, node in held.items() if k not in operator.entry.no_need_buffer}
+    certain = [k for k in tensors if operator.meanings[k].kind != "value" or held[k] in computed]
+    for names in [tensors] if operator.saves_always else [certain, tensors]:
+        holders: dict[Node, str] = {}
+        for name in names:
+            holders.setdefault(held[name], name)
+        yield holders
+
+
+def _lack(operator: Operator, mode: int, roots: list[Node], known: Collection[Node]) -> OptionError:
+    layer, entry = operator.layer, operator.entry
+    setting = ", ".join(f"{name}={value}" for name, value in layer.settings[mode].items())
+    subject = f"the backward of {layer.rule.name}" + f" ({setting})" * bool(setting)
+    needs = listing(node.attr for node in lacking(roots, known))
+    names = {node: name for name, node in reversed(operator.values[mode].items()) if node.args}
+    read = walk(roots, stop={*known, *names})
+    if values := [names[node] for node in read if node in names and lacking([node], known)]:
+        needs += f" (for {listing(values)})"
+    advice = "add it to the entry's args"
+    if unmatched := [name for name in entry.tensors if name not in operator.meanings]:
+        advice += f", or say what {unmatched[0]} holds with --bind {unmatched[0]}=NAME"
+    return OptionError(
+        f"{subject} needs {needs}, which the entry {entry.name} does not give and which cannot "
+        f"be recovered from {listing(entry.tensors)}: {advice}"
+    )
