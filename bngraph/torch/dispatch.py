@@ -109,7 +109,8 @@ def _run_unusual(
 def exporting() -> bool:
     """An exported program gets PyTorch's own operators, so that it runs without bngraph."""
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.is_exporting()
+        # Dynamo 2.11 says yes to any compile. The question comes again inside the graph.
+        return False
     return torch.compiler.is_exporting() or torch._C._is_tracing()
 
 

@@ -209,7 +209,7 @@ def test_a_transformer_with_its_fast_path_and_padding():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("fuse", [False, True])
-@pytest.mark.parametrize("exporter", ["fx", "script", "trace", "export"])
+@pytest.mark.parametrize("exporter", ["fx", "script", "trace", "export", "strict"])
 def test_pytorchs_exporters_take_a_converted_model(exporter, fuse):
     stock, ours = pair(models.Network().eval(), fuse=fuse)
     x, other = rand(2, 3, 4, 5), rand(4, 3, 4, 5)
@@ -219,6 +219,7 @@ def test_pytorchs_exporters_take_a_converted_model(exporter, fuse):
         "script": lambda: torch.jit.script(ours),
         "trace": lambda: torch.jit.trace(ours, x),
         "export": lambda: torch.export.export(ours, (x,), dynamic_shapes=batch).module(),
+        "strict": lambda: torch.export.export(ours, (other,), strict=True).module(),
     }[exporter]()
     assert_close(exported(other), stock(other))
     assert "bngraph.forward" not in exported.code

@@ -79,7 +79,8 @@ def test_double_backward_reads_a_packed_gate(launches):
 def test_a_residual_is_not_kept_for_the_backward():
     layer = bt.module(rules.batch_norm_add_relu, c=4, dtype=torch.float64)
     x, residual = rand(3, 4, 5).requires_grad_(), rand(3, 4, 5).requires_grad_()
-    saved = layer(x, residual).grad_fn.saved_tensors
+    y = layer(x, residual)
+    saved = y.grad_fn.saved_tensors
     assert sum(each.nbytes for each in saved if each.shape == x.shape) == x.nbytes + x.numel()
 
 
