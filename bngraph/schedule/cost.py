@@ -49,18 +49,18 @@ class Constants(NamedTuple):
 
 
 FITTED = Constants(
-    streaming=0.792,
-    sm_peak=1.64,
-    piece=8.24,
-    short_piece=595,
-    cache_share=0.869,
-    cache_cost=0.762,
-    tile=3.78,
-    fold=0.142,
-    barrier=0.457,
-    exchange=0.0428,
-    drift=0.179,
-    overlap=0.0858,
+    streaming=0.836,
+    sm_peak=3.27,
+    piece=10.3,
+    short_piece=594,
+    cache_share=0.581,
+    cache_cost=0.702,
+    tile=3.45,
+    fold=0.115,
+    barrier=1.29,
+    exchange=0.0442,
+    drift=0.14,
+    overlap=0.088,
 )
 
 
