@@ -7,9 +7,6 @@ from collections.abc import Callable, Iterable
 
 from bngraph.graph.trace import unused_name
 
-# Longer names would leave lines that cannot be wrapped.
-_LONGEST_NAME = 40
-
 
 def ascii_identifier(name: str) -> str:
     """Accents are dropped, Greek letters spelled out, and other letters given by code point."""
@@ -88,7 +85,7 @@ class Namer:
         self._given[name] = self.fresh(wanted)
 
     def fresh(self, wanted: str) -> str:
-        name = self._spell(wanted)[:_LONGEST_NAME]
+        name = self._spell(wanted)
         if name in self.reserved:
             name += self._suffix
         if name in self.taken or name in self.reserved:

@@ -5,7 +5,7 @@ unknowns, and the attempt succeeds if they then cancel.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -166,19 +166,16 @@ class _Search:
         return None
 
     def _conditions(self, form: list[Node], solution: _Solution) -> Iterator[str]:
-        before = {
-            node.args[1]
-            for node in walk(self.image[root] for root in self.roots)
-            if node.op == "div"
-        }
-        divisors = [
-            node.args[1] for node in walk(form) if node.op == "div" and node.args[1] not in before
-        ]
-        for leaf in walk(divisors):
-            if leaf in self.originals and not (node := self.originals[leaf]).args:
-                yield f"{node.attr} must not be zero"
-        if self.trace.floats and solution.bounded:
-            yield "the float attributes must be positive, or have the signs of their defaults"
+        def divisors(roots: Iterable[Node]) -> list[Node]:
+            return [node.args[1] for node in walk(roots) if node.op == "div"]
+
+        before = divisors(self.image[root] for root in self.roots)
+        added = walk(node for node in divisors(form) if node not in before)
+        for name, node in self.trace.inputs.items():
+            if self.leaves.get(node) in added:
+                yield f"{name} must not be zero"
+        if self.trace.floats and any(node.op != "relu" for node in solution.bounded):
+            yield "each float attribute must have the sign of the rule's default"
 
     def _agrees(self, results: list[Node], bounded: list[Node]) -> bool:
         """Undoing a primitive is right only on part of its range, so the outcome is tested."""

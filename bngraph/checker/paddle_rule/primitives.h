@@ -130,6 +130,9 @@ PRIMITIVE(slice,
           (x, axes, starts, ends, inferred, dropped))
 PIR_PRIMITIVE(expm1, (const Tensor& x), (x))
 PIR_PRIMITIVE(log1p, (const Tensor& x), (x))
+PIR_PRIMITIVE(logical_and, (const Tensor& x, const Tensor& y), (x, y))
+PIR_PRIMITIVE(logical_not, (const Tensor& x), (x))
+PIR_PRIMITIVE(logical_or, (const Tensor& x, const Tensor& y), (x, y))
 PIR_PRIMITIVE(rsqrt, (const Tensor& x), (x))
 PIR_PRIMITIVE(shape64, (const Tensor& x), (x))
 PIR_PRIMITIVE(reduce_as, (const Tensor& x, const Tensor& like), (x, like))
@@ -184,6 +187,9 @@ void by_pass(const Tensor& value, Tensor* out) {
 namespace backend {
 using pir::expand;
 using pir::full;
+using pir::logical_and;
+using pir::logical_not;
+using pir::logical_or;
 using pir::reshape;
 
 template <typename T>

@@ -145,7 +145,7 @@ class Module:
                 parts.append(source_lines(text))
         used = identifiers_in(_code_of(parts))
         imports = [line for line, name in self.imports.items() if name in used]
-        origin = f"# {MARK} from the rule {self.name}. Edit the rule, not this file."
+        origin = f"# {MARK}. Edit the rule, not this file."
         title = docstring(f"{self.name} and its derived backward, for {self.framework}.")
         head = sections([origin, *title], ["import math"] * ("math" in used), imports)
         lines = [part for line in sections(head, *parts, gap=2) for part in wrap_python(line)]
