@@ -19,6 +19,7 @@ from bngraph.prover.domain import Sign, divisor_of, signs
 class Guards:
     def __init__(self, trace: Trace, atoms: Atoms, totals: Mapping[sympy.Symbol, Total]) -> None:
         self.atoms, self.totals = atoms, totals
+        self.added: set[Node] = set()
         self._selects = selecting_gates(trace.nodes)
         roles = {trace.inputs[name]: each.role for name, each in trace.signature.inputs.items()}
         self._data = {node for node, role in roles.items() if role == "data"}
@@ -37,8 +38,9 @@ class Guards:
                 continue
             if self._hazards(factors) - self._hazards(gates):
                 selected = conjunction(gates)
-                count = sum_over(selected, axes & selected.axes)
-                term *= atoms.of_node(apply("gt", count, 0), gate=True)
+                condition = apply("gt", sum_over(selected, axes & selected.axes), 0)
+                self.added.add(condition)
+                term *= atoms.of_node(condition, gate=True)
         return term
 
     def _selection(self, symbol: sympy.Symbol) -> tuple[list[Node], Axes]:

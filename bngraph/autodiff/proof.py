@@ -9,7 +9,7 @@ Opened down to its inputs, a deep forward has too many terms. So the proof goes 
 The first and last hold whatever the forward's values are, so the prover need not look inside them.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from bngraph.autodiff.assembly import Assembly, product_of
 from bngraph.autodiff.cost import FullSize
@@ -32,12 +32,15 @@ def is_proved(
     except OverBudgetError:
         return False
     expanded = list(map(Assembly(full, literal, literal.atoms.totals), polynomials))
-    opaque = literal.opaque()
-    prover, scale = Prover(opaque, budget=_TERMS_PER_QUESTION), _harmless_divisors(plain, opaque)
-    links = zip(
-        [*plain, *substitute(expanded, literal.identities)], [*expanded, *results], strict=True
-    )
-    return all(prover.equal(left / scale, right / scale) for left, right in links)
+    with_identities = substitute(expanded, literal.identities)
+    return all_equal([*plain, *with_identities], [*expanded, *results], literal.opaque())
+
+
+def all_equal(lefts: Sequence[Node], rights: Sequence[Node], opaque: Collection[Node]) -> bool:
+    """Whether each pair is proved equal, whatever the values in `opaque` are."""
+    prover, scale = Prover(opaque, budget=_TERMS_PER_QUESTION), _harmless_divisors(lefts, opaque)
+    pairs = zip(lefts, rights, strict=True)
+    return all(prover.equal(left / scale, right / scale) for left, right in pairs)
 
 
 def _harmless_divisors(roots: Sequence[Node], opaque: Container[Node]) -> Node:

@@ -10,9 +10,9 @@ from bngraph.autodiff.expansion import Basis, Expansion, pivot_operands
 from bngraph.autodiff.guards import Guards
 from bngraph.autodiff.identities import Oracle
 from bngraph.autodiff.polynomials import Budget, OverBudgetError, Polynomial, Total
-from bngraph.autodiff.proof import is_proved
+from bngraph.autodiff.proof import all_equal, is_proved
 from bngraph.autodiff.regrouping import Regrouping
-from bngraph.graph.node import Node, walk
+from bngraph.graph.node import ONE, Node, substitute, walk
 from bngraph.graph.trace import Trace
 
 # Products of terms, over all the bases tried.
@@ -54,19 +54,26 @@ def simplify(plain: Sequence[Node], trace: Trace) -> Simplified:
         return Simplified(list(plain), Status.UNPROVED)
     if cost_of(plain, trace).weight < best.cost.weight:
         return Simplified(list(plain), Status.PLAIN_IS_CHEAPER)
-    best = _with_guards(best, trace)
-    return Simplified(best.results, Status.SIMPLIFIED, best)
+    if guarded := _with_guards(best, trace):
+        return Simplified(guarded.results, Status.SIMPLIFIED, guarded)
+    return Simplified(list(plain), Status.UNPROVED)
 
 
-def _with_guards(candidate: Candidate, trace: Trace) -> Candidate:
+def _with_guards(candidate: Candidate, trace: Trace) -> Candidate | None:
+    """`None` unless the guards are proved to be the only change."""
     regrouped = candidate.regrouped
     guard = Guards(trace, candidate.expansion.atoms, regrouped.totals)
     polynomials = [guard(result) for result in regrouped.results]
     totals = {symbol: Total(guard(t.body), t.axes) for symbol, t in regrouped.totals.items()}
-    if (polynomials, totals) == (regrouped.results, regrouped.totals):
+    if not guard.added:
         return candidate
     assembly = Assembly(candidate.full, candidate.expansion, totals)
     results = [assembly(polynomial) for polynomial in polynomials]
+    holding = dict.fromkeys(guard.added, ONE)
+    after, before = (substitute(each, holding) for each in (results, candidate.results))
+    atoms = {node for node in candidate.expansion.atoms.nodes.values() if not node.boolean}
+    if not all_equal(after, before, atoms | candidate.expansion.opaque()):
+        return None
     return replace(candidate, results=results, coefficients=assembly.coefficients)
 
 

@@ -135,7 +135,7 @@ def test_second_derivatives_start_from_the_plain_graph():
     check_all_orders(case.definition, case)
 
 
-def test_three_stacked_norms_are_simplified_to_one_pass():
+def test_three_stacked_norms_are_simplified_and_proved():
     norm = "x = (x - mean(x, {0})) * rsqrt(mean((x - mean(x, {0})) ** 2, {0}) + eps) * scale + x"
     case = case_of(*(norm.format(axes) for axes in ("'n h'", "'c h'", "'h'")), "return x")
     run = Evaluator(case.definition, case)
