@@ -125,7 +125,9 @@ def _block_shapes(geometry: Geometry, threads: int) -> Iterator[BlockShape]:
     cells = geometry.interleaved or math.lcm(whole_vectors, geometry.nested)
     while cells <= threads and (slots := cells * geometry.width // geometry.vector) <= threads:
         yield BlockShape(cells, slots, min(threads // slots, geometry.walk))
-        if cells >= geometry.cells or geometry.interleaved:
+        # A warp across is the widest that was timed. Wider slabs only serve to fill a block.
+        wide = slots >= WARP and slots * geometry.walk >= threads
+        if wide or cells >= geometry.cells or geometry.interleaved:
             return
         cells = min(2 * cells, geometry.cells)
 
