@@ -7,12 +7,14 @@ import json
 import random
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
 import bngraph as bg
+from bngraph.checker import examination
 from bngraph.cli.loading import load_file
 from bngraph.rules import batch_norm
 
@@ -135,7 +137,11 @@ def mutants(path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", RIGHT)
-def test_no_wrong_mutant_is_proved_and_no_right_one_refuted(name, full):
+def test_no_wrong_mutant_is_proved_and_no_right_one_refuted(name, full, monkeypatch):
+    if not full:
+        # Explaining a verdict takes most of the time, and cannot change it.
+        monkeypatch.setattr(examination, "Explanation", lambda *_: Mock())
+        monkeypatch.setattr(examination, "shrink", lambda failure, _: failure.trial)
     entry, seen = INDEX[name], Counter()
     inputs = [((6, 4, 3, 5, 2), 0.4), ((5, 7, 6, 3, 4), 1e-5)]
     cases = [truth(entry, random_inputs(entry, *each)) for each in inputs]
