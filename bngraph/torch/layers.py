@@ -35,10 +35,8 @@ def normalize(layer: _BatchNorm, input: Tensor, following: str = "plain", *resid
     if layer.track_running_stats or not training:
         mean, var = _held(layer, "running_mean"), _held(layer, "running_var")
         counter = _held(layer, "num_batches_tracked") if training else None
-    from_batch, tensors = (
-        bool(training) or (mean is None and var is None),
-        (weight, bias, mean, var),
-    )
+    from_batch = bool(training) or (mean is None and var is None)
+    tensors = weight, bias, mean, var
     if group is not None or ordinary_batch_norm(input, tensors, from_batch, layer.eps):
         x = laid_out(autocast("batch_norm", input))
         arguments = (x, *tensors, *residual, layer.eps, _momentum(layer.momentum, counter))

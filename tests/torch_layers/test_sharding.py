@@ -10,6 +10,10 @@ import torch
 from torch.testing import assert_close
 
 import bngraph.torch as bt
+from bngraph import rules
+from bngraph.schedule.arrays import contiguous
+from bngraph.schedule.fusion import Fusions, fuse
+from bngraph.schedule.sharding_setting import ShardedSetting
 from tests.torch_layers import ranks
 
 ON_CARDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gloo+cuda", "nccl")]
@@ -66,6 +70,16 @@ def test_parameter_gradients_stay_local(results):
 )
 def test_one_collective_each_way(results, name, count):
     assert [each[name]["collectives"] for each in results] == [count] * 3
+
+
+@pytest.mark.parametrize("rule", [rules.batch_norm, rules.masked_batch_norm])
+def test_a_shard_is_read_once_before_the_collective(rule):
+    forms = {"x": contiguous((5, 4, 3), "float32"), "mask": contiguous((5, 3), "bool")}
+    forms = {name: form for name, form in forms.items() if name in rule.signature.inputs}
+    setting = ShardedSetting(rule.trace(), rule.options({}), forms, "n")
+    (exchange,) = setting.split(setting.forward(forms, {}), 8, backward=False).exchanges
+    groups = fuse(exchange.shares.program, Fusions()).groups
+    assert sum(group.sweeps for group in groups if "x" in group.loads.values()) == 1
 
 
 def test_kernels_ran_on_every_rank(on_cpu):
