@@ -29,3 +29,9 @@ def test_a_given_length_is_a_number_also_inside_sums():
     assert not Prover().equal(left, right)
     assert Prover(lengths={"n": 3}).equal(left, right)
     assert not Prover(lengths={"n": 4}).equal(left, right)
+
+
+def test_a_guarded_divisor_may_be_opaque():
+    divisor = sum_over(x, "n") * sum_over(mask, "n")
+    total = sum_over(apply("where", mask, x / divisor, 0), "n")
+    assert Prover([divisor]).equal(total + total, 2 * total)
