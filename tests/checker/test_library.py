@@ -1,6 +1,7 @@
 """`bg.verify` and `assert_backward`: warnings, side effects, and what a proof may rest on."""
 
 import builtins
+import cProfile
 import math
 
 import numpy as np
@@ -191,6 +192,11 @@ def test_tracing_leaves_the_module_as_it_was():
     before, importer = dict(globals()), builtins.__import__
     verdict_on_dbias(swallows_everything)
     assert globals() == before and builtins.__import__ is importer
+
+
+def test_verify_runs_under_a_profiler():
+    with cProfile.Profile():
+        assert bg.verify(numpy_batch_norms.paper, BN, layout="NC").verdict == "proved"
 
 
 @pytest.mark.sample(5)

@@ -26,26 +26,38 @@ _one_at_a_time = threading.RLock()
 @contextlib.contextmanager
 def tracing(session: Session, functions: Iterable[Any]) -> Iterator[None]:
     """Whatever goes wrong inside is raised as `Untraceable`, with the user's line."""
-    token, profiler = ACTIVE.set(session), sys.getprofile()
+    token = ACTIVE.set(session)
     try:
         with (
             _one_at_a_time,
             warnings.catch_warnings(action="ignore"),
             contextlib.redirect_stdout(io.StringIO()),
             standing_in(user_namespaces(functions)),
+            _noting_names(),
         ):
-            sys.setprofile(_note_names)
             yield
     except (Exception, SystemExit) as error:
         reason = f"symbolic values cannot pass through it ({type(error).__name__}: {error})"
         raise session.stopped or Untraceable(reason, _failure_site(error, session)) from None
     finally:
-        sys.setprofile(profiler)
         ACTIVE.reset(token)
     if session.stopped:
         raise session.stopped
     if session.loops:
         raise Untraceable("a loop over an axis is left early")
+
+
+@contextlib.contextmanager
+def _noting_names() -> Iterator[None]:
+    """A profiler that is running could not be put back, so it is left alone and names are lost."""
+    if sys.getprofile() is not None:
+        yield
+        return
+    sys.setprofile(_note_names)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def _note_names(frame: FrameType, event: str, _: object) -> None:
