@@ -9,8 +9,8 @@ from bngraph.checker.paddle_rule.library import Library, Unit, build
 from bngraph.targets.paddle.entry import parse_entry
 from tests.targets.emitted import assert_close
 
-# A custom operator on eager tensors; a PIR program; one whose extents are all unknown.
-ROUTES = ("eager", "static", "dynamic")
+# A custom operator on eager tensors, or a PIR program with no, the first or all extents unknown.
+ROUTES = ("eager", "static", "batch", "dynamic")
 RENAMED = {"float": "float_value", "dtype": "dtype_value", "new": "new_value", "ε": "epsilon"}
 
 

@@ -22,7 +22,7 @@ from bngraph.targets.paddle.entry import Parameter
 from bngraph.targets.saving import statistics_among
 
 # A program costs far more to build and run than an eager call.
-_PROGRAMS = 12
+_PROGRAMS = 8
 _MOST_OUTPUTS_IN_FULL = 4
 
 
@@ -55,7 +55,7 @@ def make_cases(match: Match, options: Mapping[str, Any], with_programs: bool) ->
     chosen = [
         each for pool in (whole, cases) for each in rng.sample(pool, min(len(pool), _PROGRAMS))
     ]
-    routes: tuple[Route, ...] = ("static", "dynamic") if with_programs else ()
+    routes: tuple[Route, ...] = ("static", "batch", "dynamic") if with_programs else ()
     return cases + [replace(case, route=route) for route in routes for case in chosen]
 
 

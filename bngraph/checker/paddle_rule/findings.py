@@ -21,6 +21,7 @@ _SHOWN_CLAUSES = 4
 _ROUTES = {
     "eager": "it runs eagerly",
     "static": "shapes are static",
+    "batch": "the batch size is dynamic",
     "dynamic": "shapes are dynamic",
 }
 

@@ -20,8 +20,8 @@ from bngraph.backends.cache import DiskCache, cache_key
 from bngraph.errors import BackendError, OptionError
 from bngraph.graph.evaluation import Array
 
-# A custom operator on eager tensors; a PIR program; one whose extents are all unknown.
-Route: TypeAlias = Literal["eager", "static", "dynamic"]
+# A custom operator on eager tensors, or a PIR program with no, the first or all extents unknown.
+Route: TypeAlias = Literal["eager", "static", "batch", "dynamic"]
 Attribute: TypeAlias = bool | int | float | str | tuple[int, ...]
 
 _SHOWN_ERRORS = 8
@@ -131,7 +131,7 @@ class Library:
             return self._run_eagerly(function, tensors, texts)
         self._paddle.enable_static()
         try:
-            return self._run_program(function, tensors, texts, route == "dynamic")
+            return self._run_program(function, tensors, texts, route)
         finally:
             self._paddle.disable_static()
 
@@ -147,14 +147,14 @@ class Library:
         return [None if result.dtype == paddle.int8 else result.numpy() for result in results]
 
     def _run_program(
-        self, function: int, arrays: Sequence[Array | None], attributes: list[str], dynamic: bool
+        self, function: int, arrays: Sequence[Array | None], attributes: list[str], route: Route
     ) -> list[Array | None]:
         static = self._paddle.static
         feed = {f"input{i}": array for i, array in enumerate(arrays) if array is not None}
         program = static.Program()
         with static.program_guard(program):
             values = {
-                name: static.data(name, [-1] * array.ndim if dynamic else array.shape, array.dtype)
+                name: static.data(name, _declared_shape(array, route), array.dtype)
                 for name, array in feed.items()
             }
             given = [values.get(f"input{i}") for i in range(len(arrays))]
@@ -163,6 +163,11 @@ class Library:
         executor = static.Executor(self._paddle.CPUPlace())
         fetched = iter(executor.run(program, feed, made, scope=static.Scope()) if made else ())
         return [None if result is None else next(fetched) for result in results]
+
+
+def _declared_shape(array: Array, route: Route) -> list[int]:
+    unknown = {"batch": int(array.ndim > 1), "dynamic": array.ndim}.get(route, 0)
+    return [*[-1] * unknown, *array.shape[unknown:]]
 
 
 def _as_text(attribute: Attribute) -> str:
