@@ -157,7 +157,8 @@ def test_own_rules_compile_as_one_graph(call):
     layer = torch.compile(function_of(call.rule, "torch"), fullgraph=True, backend="aot_eager")
     found = as_tuple(layer(*tensors, **options))
     torch.autograd.backward(found, [torch.tensor(each) for each in cotangents])
-    assert_close((detached(found), tensors[0].grad), (outputs, next(iter(grads.values()))))
+    by_name = dict(zip(call.rule.signature.inputs, tensors, strict=True))
+    assert_close((detached(found), {name: by_name[name].grad for name in grads}), (outputs, grads))
 
 
 @pytest.mark.sample(0)
