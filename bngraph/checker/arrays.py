@@ -80,10 +80,9 @@ def _strided(module: Any, memory: Any, shape: tuple[int, ...], strides: list[int
 
 def to_numpy(array: Any) -> Array:
     """A float64 copy on the host."""
-    library = type(array).__module__.partition(".")[0]
-    if library == "torch":
+    if hasattr(array, "detach"):
         array = array.detach().double().cpu().numpy()
-    elif library == "cupy":
+    elif hasattr(array, "__cuda_array_interface__"):
         array = array.get()
     return np.array(array, np.float64)
 
@@ -94,7 +93,10 @@ def likely_libraries(functions: Iterable[Any], device: str) -> list[str]:
     # Code that uses only methods names no library.
     choices = ["numpy", "torch"] if device == "cpu" else ["torch", "cupy"]
     ranked = dict.fromkeys([name for name in named if name in choices] or choices)
-    return [name for name in ranked if importlib.util.find_spec(name)]
+    installed = [name for name in ranked if importlib.util.find_spec(name)]
+    if not installed:
+        raise BackendError(f"--device {device} needs {' or '.join(ranked)}: install it")
+    return installed
 
 
 def _libraries_named(function: Any) -> Iterator[str]:
