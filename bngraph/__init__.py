@@ -4,42 +4,51 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bngraph.errors import ArrayError, BackendError, Error, OptionError, RuleError, ShapeError
-from bngraph.graph.definition import Rule, rule
-from bngraph.graph.functions import (
-    abs,
-    clip,
-    erf,
-    exp,
-    log,
-    maximum,
-    minimum,
-    norm,
-    relu,
-    require,
-    rsqrt,
-    sigmoid,
-    sqrt,
-    stop_gradient,
-    tanh,
-    where,
-)
-from bngraph.graph.signature import mask, param, state
-from bngraph.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from bngraph.autodiff import derive
     from bngraph.checker import verify
+    from bngraph.graph.definition import Rule, rule
+    from bngraph.graph.functions import (
+        abs,
+        clip,
+        erf,
+        exp,
+        log,
+        maximum,
+        minimum,
+        norm,
+        relu,
+        require,
+        rsqrt,
+        sigmoid,
+        sqrt,
+        stop_gradient,
+        tanh,
+        where,
+    )
+    from bngraph.graph.signature import mask, param, state
+    from bngraph.graph.tensor import Tensor
     from bngraph.op import compile
     from bngraph.targets import emit
 
-# Loaded on first use, so that no job pays for the imports of the others.
-_HOMES = {"compile": "op", "derive": "autodiff", "emit": "targets", "verify": "checker"}
+# Loaded on first use, so that no job pays for the imports of the others. The rest are primitives.
+_HOMES = {
+    "compile": "op",
+    "derive": "autodiff",
+    "emit": "targets",
+    "verify": "checker",
+    "Tensor": "graph.tensor",
+    **dict.fromkeys(("Rule", "rule"), "graph.definition"),
+    **dict.fromkeys(("mask", "param", "state"), "graph.signature"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'bngraph' has no attribute {name!r}")
-    return getattr(import_module(f"bngraph.{_HOMES[name]}"), name)
+    home = import_module(f"bngraph.{_HOMES.get(name, 'graph.functions')}")
+    return globals().setdefault(name, getattr(home, name))
 
 
 def __dir__() -> list[str]:

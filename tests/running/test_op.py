@@ -123,3 +123,8 @@ op.backward(op.forward(numpy.ones(3))[1], numpy.ones(3))
 print(sorted({"cupy", "torch", "jax", "paddle", "bngraph.rules"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_every_public_name_loads():
+    assert all(getattr(bg, name).__name__ == name for name in bg.__all__)
+    assert not hasattr(bg, "elementwise")
