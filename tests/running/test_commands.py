@@ -1,6 +1,9 @@
 """`bngraph run`, `plan` and `rules`."""
 
 import json
+import re
+import subprocess
+import sys
 from unittest import mock
 from xml.etree import ElementTree
 
@@ -195,3 +198,29 @@ def test_the_picture_frames_each_group_of_a_users_rule(command, tmp_path):
 def test_rules_lists_them_all(command):
     code, text = command("rules")
     assert code == 0 and all(name in text for name in rules.__all__)
+
+
+def test_version(command):
+    code, text = command("--version")
+    assert code == 0 and re.fullmatch(r"bngraph \d+\.\d+\.\d+\n", text)
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "said"),
+    [
+        ("run batch_norm --shape 4,3", 0, "Back end: numpy"),
+        ("plan batch_norm --shape 4,3 --source", 0, "__global__"),
+        ("emit batch_norm --to jax", 0, "custom_vjp"),
+        ("run batch_norm --shape 4,3 --backend cuda", 2, "cuda13"),
+        ("audit paddle", 2, "install paddlepaddle"),
+        ("bench", 2, "not installed"),
+    ],
+)
+def test_with_no_optional_library_installed(line, code, said):
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['cupy', 'torch', 'jax', 'paddle']))"
+        "\nfrom bngraph.__main__ import start; start()"
+    )
+    command = [sys.executable, "-c", script, *line.split()]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == code and said in result.stdout + result.stderr, result.stderr

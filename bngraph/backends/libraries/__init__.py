@@ -55,10 +55,12 @@ def named_library(name: str) -> Library:
         return NUMPY
     if name == "cuda":
         from bngraph.backends.cuda.card import cuda_errors, cupy_cuda
+
+        runtime = cupy_cuda().runtime  # first, as it says how to install a missing CuPy
         from bngraph.backends.libraries.cupy import cupy_library
 
         with cuda_errors("find the current device"):
-            return cupy_library(cupy_cuda().runtime.getDevice())
+            return cupy_library(runtime.getDevice())
     if name == "emulator":
         return _emulated_h100()
     raise OptionError(f"no back end is named {name!r}: choose one of {', '.join(BACKENDS)}")
