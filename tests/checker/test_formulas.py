@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import bngraph as bg
@@ -73,13 +75,21 @@ def test_wrong_formulas_are_refuted(text, options, words):
         ("dx = dy * sacle", "--bind sacle=scale"),
         ("dbias = sum(dy, 'q')", "names no axes"),
         ("dx = dy * 9**9**9**9", "too large"),
-        ("dx = " + "dy + " * 1500 + "dy", "too deeply|cannot read"),
     ],
     ids=lambda text: text[:30],
 )
 def test_bad_formulas_are_refused(text, message):
     with pytest.raises(bg.OptionError, match=message):
         bg.verify(text, BN)
+
+
+def test_a_formula_nested_past_the_recursion_limit_is_refused(request):
+    # PyTorch's compiler raises the limit, and may have run in this process.
+    limit = sys.getrecursionlimit()
+    request.addfinalizer(lambda: sys.setrecursionlimit(limit))
+    sys.setrecursionlimit(1000)
+    with pytest.raises(bg.OptionError, match=r"too deeply|cannot read"):
+        bg.verify("dx = " + "dy + " * 1500 + "dy", BN)
 
 
 def test_a_proof_past_its_budget_is_only_tested():
