@@ -102,6 +102,9 @@ KNOWN_MEANINGS = {
 # Saved tensors that an operator flattens.
 FLAT_TENSORS = {"instance_norm_grad": ("saved_mean", "saved_variance")}
 
+# Entries that Paddle keeps twice, for its dynamic and its static graphs.
+SPLIT_ENTRIES = frozenset({"batch_norm_grad"})
+
 
 def builtin_entry(rule: Rule) -> Entry | None:
     return parse_entry(_ENTRIES, f"{rule.name}_grad") if rule in _RULES else None

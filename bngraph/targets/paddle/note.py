@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from bngraph.targets.layer import MARK
 from bngraph.targets.names import ascii_text, camel_case, paragraph
+from bngraph.targets.paddle.builtin import SPLIT_ENTRIES
 from bngraph.targets.paddle.operator import Operator
 
 _YAML = "paddle/phi/ops/yaml"
@@ -51,7 +52,7 @@ def _entry_step(stem: str, is_new: bool) -> str:
     if is_new:
         return f"Add `{stem}_backward.yaml` to `{_YAML}/backward.yaml`."
     home = f"`{_YAML}/backward.yaml`"
-    if stem == "batch_norm":
+    if f"{stem}_grad" in SPLIT_ENTRIES:
         home = f"both `dygraph_backward.yaml` and `static_backward.yaml` in `{_YAML}/inconsistent`"
     return f"The rule follows `{stem}_backward.yaml`. See that its `composite` line is in {home}."
 
