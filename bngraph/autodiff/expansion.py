@@ -4,7 +4,7 @@ The forward's additions, sums and functions stay closed, as symbols: `x - mean` 
 into raw moments. Products are opened, and the derivative's sums are split by linearity.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -66,7 +66,7 @@ class Expansion:
         self._recognised: set[Node] = set()
 
     def __call__(self, root: Node) -> Polynomial:
-        for node in walk([root], stop=_Where(lambda n: n in self._expanded or self._closed(n))):
+        for node in walk([root], stop=lambda n: n in self._expanded or self._closed(n)):
             if node not in self._expanded:
                 self._expanded[node] = self._expand(node)
         return self._expanded[root]
@@ -206,16 +206,6 @@ class Expansion:
         if known is not total:
             self.identities[total] = known
         return self(known) if self._uses_identities else self.atoms.of_node(total)
-
-
-@dataclass(frozen=True)
-class _Where:
-    """The nodes that pass a test, as a container."""
-
-    test: Callable[[Node], bool]
-
-    def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and self.test(node)
 
 
 def _constant_exponent(node: Node) -> Fraction | None:

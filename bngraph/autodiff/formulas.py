@@ -21,10 +21,6 @@ def formula(node: Node, labels: Mapping[Node, str], axes: Sequence[str] = ()) ->
     return TextPrinter(labels, axes).show(node)
 
 
-def latex(node: Node, labels: Mapping[Node, str], axes: Sequence[str] = ()) -> str:
-    return LatexPrinter(labels, axes).show(node)
-
-
 def definition(node: Node, labels: Mapping[Node, str], axes: Sequence[str] = ()) -> str:
     """Like `formula`, but the node's own label is not used: the right side of `label = ...`."""
     return TextPrinter(labels, axes).define(node)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from bngraph.autodiff.gating import NOTHING, Gated
 from bngraph.autodiff.slopes import is_differentiable, slope
-from bngraph.graph.node import ZERO, Node, walk
+from bngraph.graph.node import Node, walk
 
 
 def pushforward(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> dict[Node, Node]:
@@ -20,9 +20,3 @@ def pushforward(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> dict[
         if total:
             moving[node] = total.summed(node.attr) if node.is_reduction else total
     return {node: tangent.node for node, tangent in moving.items()}
-
-
-def jvp(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> list[Node]:
-    """The tangent of each output. It may lack some of the output's axes, or be `ZERO`."""
-    found = pushforward(outputs, tangents)
-    return [found.get(output, ZERO) for output in outputs]

@@ -80,10 +80,6 @@ class Namer:
             self._given[name] = self.fresh(name)
         return self._given[name]
 
-    def prefer(self, name: str, wanted: str) -> None:
-        """Spells `name` as `wanted`, or as nearly so as is free."""
-        self._given[name] = self.fresh(wanted)
-
     def fresh(self, wanted: str) -> str:
         name = self._spell(wanted)
         if name in self.reserved:

@@ -5,11 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from bngraph.autodiff import backward_of, jvp_of, second_order_of
-from bngraph.autodiff.forward import jvp
+from bngraph.autodiff.forward import pushforward
 from bngraph.backends.cuda.kernel_source import kernel_source
 from bngraph.backends.emulator import prewarm
 from bngraph.backends.libraries import named_library
-from bngraph.graph.node import input_node
+from bngraph.graph.node import ZERO, input_node
 from bngraph.schedule.dry_run import input_forms, plan_passes
 from bngraph.schedule.setting import Setting
 from tests import references
@@ -42,7 +42,8 @@ def test_numpy_matches_autograd_and_the_jvp_is_the_backward_transposed(seed):
     inputs, outputs = run.trace.inputs, run.trace.outputs
     nodes = {name: input_node(f"{name}_dot", inputs[name].axes) for name in tangents}
     run.give(nodes, tangents)
-    pushed = jvp([*outputs.values()], {inputs[name]: node for name, node in nodes.items()})
+    moved = pushforward([*outputs.values()], {inputs[name]: node for name, node in nodes.items()})
+    pushed = [moved.get(output, ZERO) for output in outputs.values()]
     moved = run(dict(zip(outputs, pushed, strict=True))).values()
     left = sum(np.vdot(dy, y_dot) for dy, y_dot in zip(case.cotangents, moved, strict=True))
     right = sum(np.vdot(grads[name], tangent) for name, tangent in tangents.items())
