@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import bngraph as bg
-from bngraph.backends.cache import DiskCache, cache_folder
 from bngraph.backends.cuda.nvrtc import Nvrtc, find_nvrtc
+from bngraph.support.cache import DiskCache, cache_folder
 from tests.device import kernels
 
 SMALL = kernels.NARROW["float16"]

@@ -15,8 +15,8 @@ CASE = references.sample("batch_norm", shape=(9, 6, 400))
 
 @pytest.fixture(autouse=True)
 def tuning(monkeypatch, tmp_path):
-    from bngraph.backends.cache import DiskCache
     from bngraph.backends.cuda import tuning
+    from bngraph.support.cache import DiskCache
 
     def elsewhere(section):
         cache = DiskCache(section)

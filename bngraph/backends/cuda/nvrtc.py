@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bngraph.backends.cache import DiskCache, cache_key
 from bngraph.backends.interface import Source
 from bngraph.errors import BackendError
+from bngraph.support.cache import DiskCache, cache_key
 
 DEVICE_HEADER = Path(__file__).with_name("device.cuh")
 MAJORS = (13, 12)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from bngraph.backends.cache import DiskCache, cache_key
 from bngraph.backends.cuda.card import cuda_errors
 from bngraph.backends.cuda.kernel_source import kernel_source
 from bngraph.backends.cuda.runner import KernelRunner
@@ -20,6 +19,7 @@ from bngraph.errors import BackendError
 from bngraph.schedule.arrays import VECTOR_BYTES, Call, contiguous
 from bngraph.schedule.plan import Plan, ranked_plans
 from bngraph.schedule.tiling import ceil_to
+from bngraph.support.cache import DiskCache, cache_key
 
 _CANDIDATES = 6
 _REPEATS = 5

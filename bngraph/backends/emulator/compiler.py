@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from bngraph.backends.cache import DiskCache, cache_key
 from bngraph.backends.cuda.nvrtc import device_header
 from bngraph.backends.interface import Source
 from bngraph.errors import BackendError
+from bngraph.support.cache import DiskCache, cache_key
 
 _HERE = Path(__file__).parent
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-w", f"-I{_HERE}")

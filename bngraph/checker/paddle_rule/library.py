@@ -16,9 +16,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from bngraph.backends.cache import DiskCache, cache_key
 from bngraph.errors import BackendError, OptionError
 from bngraph.graph.evaluation import Array
+from bngraph.support.cache import DiskCache, cache_key
 
 # A custom operator on eager tensors, or a PIR program with no, the first or all extents unknown.
 Route: TypeAlias = Literal["eager", "static", "batch", "dynamic"]
