@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from bngraph.backends.cuda.planner.device import Device
 from bngraph.schedule.arrays import Form
-from bngraph.schedule.device import Device
 
 __all__ = ["Form", "Gpu", "Kernel", "Library", "Source"]
 

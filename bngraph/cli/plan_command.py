@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from bngraph.backends.cuda.planner.device import DEVICES
 from bngraph.cli.arguments import (
     JsonOption,
     LayoutOption,
@@ -18,7 +19,6 @@ from bngraph.cli.arguments import (
 )
 from bngraph.cli.loading import load_rule
 from bngraph.errors import OptionError
-from bngraph.schedule.device import DEVICES
 
 
 def plan(
@@ -39,11 +39,11 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show the kernels of a rule's forward and backward, and the bytes that they move."""
+    from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
     from bngraph.cli import plan_report
     from bngraph.cli.files import replacing
     from bngraph.cli.plan_picture import draw
     from bngraph.op import Op
-    from bngraph.schedule.dry_run import input_forms, plan_passes
     from bngraph.schedule.setting import Setting
 
     if device.lower() not in DEVICES:

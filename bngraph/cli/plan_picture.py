@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element, SubElement
 
 import networkx as nx
 
+from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.graph.node import Node, walk
 from bngraph.graph.patterns import is_run
 from bngraph.schedule.groups import Group
-from bngraph.schedule.plan import Plan
 
 _MARGIN, _TITLE, _ROW, _BOX, _GAP, _CHARACTER = 20, 34, 46, 24, 14, 7.3
 _SWEEPS = 5

@@ -6,10 +6,10 @@ from typing import Any
 
 from bngraph.backends.cuda.kernel_source import kernel_source, skeleton
 from bngraph.backends.cuda.nvrtc import device_header
-from bngraph.schedule.launch import Launch
-from bngraph.schedule.plan import Plan
+from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.plan import Plan
+from bngraph.backends.cuda.planner.traffic import floor_traffic, launch_traffic
 from bngraph.schedule.setting import Setting
-from bngraph.schedule.traffic import floor_traffic, launch_traffic
 
 PASSES = ("forward", "backward")
 

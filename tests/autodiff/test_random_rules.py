@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose
 from bngraph.autodiff import backward_of, jvp_of, second_order_of
 from bngraph.autodiff.forward import pushforward
 from bngraph.backends.cuda.kernel_source import kernel_source
+from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
 from bngraph.backends.emulator import prewarm
 from bngraph.backends.libraries import named_library
 from bngraph.graph.node import ZERO, input_node
-from bngraph.schedule.dry_run import input_forms, plan_passes
 from bngraph.schedule.setting import Setting
 from tests import references
 from tests.autodiff.graphs import Evaluator

@@ -9,9 +9,9 @@ import bngraph as bg
 from bngraph import rules
 from bngraph.backends.cuda.kernel_source import kernel_source
 from bngraph.backends.cuda.nvrtc import find_nvrtc
+from bngraph.backends.cuda.planner.device import DEVICES
+from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
 from bngraph.bench.cases import SUITES, default_shape, suite_cases
-from bngraph.schedule.device import DEVICES
-from bngraph.schedule.dry_run import input_forms, plan_passes
 from bngraph.schedule.setting import Setting
 from tests.device.skeletons import SKELETONS
 

@@ -145,7 +145,7 @@ def check_both_ends(library, layout, elements):
 @pytest.mark.parametrize("layout", ["NCL", "NLC"])
 def test_the_64_bit_kernels_on_a_dense_array(monkeypatch, layout):
     """So many elements would take the emulator too long, so the limit comes down instead."""
-    monkeypatch.setattr("bngraph.schedule.geometry._INT32_LIMIT", 100_000)
+    monkeypatch.setattr("bngraph.backends.cuda.planner.geometry._INT32_LIMIT", 100_000)
     check_both_ends(Emulator(), layout, 100_000)
 
 

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 import bngraph as bg
+from bngraph.backends.cuda.planner.cost import Constants, Load, load_of, microseconds
+from bngraph.backends.cuda.planner.demands import demands_of
+from bngraph.backends.cuda.planner.device import DEVICES
+from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
+from bngraph.backends.cuda.planner.geometries import geometries
+from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.tiling import BlockShape, Tiling, blocks_per_sm, shared_layout
 from bngraph.rules import batch_norm
-from bngraph.schedule.cost import Constants, Load, load_of, microseconds
-from bngraph.schedule.demands import demands_of
-from bngraph.schedule.device import DEVICES
-from bngraph.schedule.dry_run import input_forms, plan_passes
-from bngraph.schedule.geometries import geometries
-from bngraph.schedule.launch import Launch
 from bngraph.schedule.setting import Setting
-from bngraph.schedule.tiling import BlockShape, Tiling, blocks_per_sm, shared_layout
 
 H200 = DEVICES["h200"]
 

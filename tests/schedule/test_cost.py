@@ -1,4 +1,4 @@
-from bngraph.schedule.cost import FITTED
+from bngraph.backends.cuda.planner.cost import FITTED
 from tests.schedule.measured_plans import measured, picked_over_best
 
 

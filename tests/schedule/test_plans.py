@@ -8,11 +8,11 @@ import pytest
 import bngraph as bg
 from bngraph import rules
 from bngraph.backends.cuda.kernel_source import kernel_source
-from bngraph.schedule.device import DEVICES
-from bngraph.schedule.dry_run import input_forms, plan_passes
+from bngraph.backends.cuda.planner.device import DEVICES
+from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
+from bngraph.backends.cuda.planner.tiling import blocks_per_sm
+from bngraph.backends.cuda.planner.traffic import floor_traffic, launch_traffic
 from bngraph.schedule.setting import Setting
-from bngraph.schedule.tiling import blocks_per_sm
-from bngraph.schedule.traffic import floor_traffic, launch_traffic
 
 NHWC = {"layout": "NHWC"}
 

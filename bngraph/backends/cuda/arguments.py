@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bngraph.backends.cuda.expressions import Kind, Names, Value, braces
+from bngraph.backends.cuda.planner.geometry import Extent
+from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.plan import Plan
+from bngraph.backends.cuda.planner.tiling import WARP, folded_rows, parked_threads
 from bngraph.graph.node import Node
 from bngraph.schedule.arrays import Storage
-from bngraph.schedule.geometry import Extent
-from bngraph.schedule.launch import Launch
-from bngraph.schedule.plan import Plan
-from bngraph.schedule.tiling import WARP, folded_rows, parked_threads
 
 _ELEMENTS = {
     "float16": "bn::half",

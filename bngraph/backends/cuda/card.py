@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any
 
 from bngraph.backends.cuda.counters import Counters
+from bngraph.backends.cuda.planner.device import Device
 from bngraph.backends.interface import Kernel, Source
 from bngraph.errors import BackendError
-from bngraph.schedule.device import Device
 
 _ALREADY_CURRENT = nullcontext()
 

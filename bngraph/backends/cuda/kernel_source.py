@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from bngraph.backends.cuda.arguments import COUNTERS, Arguments, Packing, element_kind
 from bngraph.backends.cuda.expressions import Kind, Names, Printer, Value, braces, plain_name, truth
+from bngraph.backends.cuda.planner.geometry import repeat_marker
+from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.backends.cuda.sweep_source import PART_KINDS, SweepSource, parking_source
 from bngraph.backends.interface import Source
 from bngraph.graph.node import Node, walk
-from bngraph.schedule.geometry import repeat_marker
 from bngraph.schedule.groups import Round
-from bngraph.schedule.launch import Launch
-from bngraph.schedule.plan import Plan
 
 _SKELETON_FILES = ("values.cuh", "tile.cuh", "fold.cuh", "sweep.cuh")
 _REGISTERS_PER_SM = 65536

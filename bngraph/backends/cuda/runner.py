@@ -6,11 +6,11 @@ from typing import Any
 
 from bngraph.backends.cuda.arguments import COUNTERS
 from bngraph.backends.cuda.kernel_source import KernelSource, kernel_source
+from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.plan import Plan, plan_call
+from bngraph.backends.cuda.planner.tiling import ceil_to
 from bngraph.backends.interface import Gpu, Kernel, Library
 from bngraph.schedule.arrays import Call, contiguous
-from bngraph.schedule.launch import Launch
-from bngraph.schedule.plan import Plan, plan_call
-from bngraph.schedule.tiling import ceil_to
 
 _COUNTER_STRIDE = 32  # as in fold.cuh
 _WORKSPACE_ALIGNMENT = 128

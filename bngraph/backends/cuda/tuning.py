@@ -12,13 +12,13 @@ from typing import Any
 
 from bngraph.backends.cuda.card import cuda_errors
 from bngraph.backends.cuda.kernel_source import kernel_source
+from bngraph.backends.cuda.planner.plan import Plan, ranked_plans
+from bngraph.backends.cuda.planner.tiling import ceil_to
 from bngraph.backends.cuda.runner import KernelRunner
 from bngraph.backends.interface import Library
 from bngraph.backends.libraries.on_card import CardLibrary
 from bngraph.errors import BackendError
 from bngraph.schedule.arrays import VECTOR_BYTES, Call, contiguous
-from bngraph.schedule.plan import Plan, ranked_plans
-from bngraph.schedule.tiling import ceil_to
 from bngraph.support.cache import DiskCache, cache_key
 
 _CANDIDATES = 6

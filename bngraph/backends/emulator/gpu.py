@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bngraph.backends.cuda.planner.device import KB, Device
 from bngraph.backends.emulator.compiler import entry, prewarm, runtime
 from bngraph.backends.emulator.memory import Allocation, EmulatedArray, Traffic
 from bngraph.backends.interface import Form, Kernel, Source
 from bngraph.backends.libraries.host import NUMPY
 from bngraph.backends.libraries.strided import ALIGNMENT, extent, laid_over, out_of_memory
 from bngraph.errors import BackendError
-from bngraph.schedule.device import KB, Device
 
 # So small that modest arrays take the plans that large ones take on a card.
 TINY = Device("tiny", 90, 4, 24 * KB, 23 * KB, 256 * KB, 1e11)

@@ -68,8 +68,8 @@ def named_library(name: str) -> Library:
 
 @cache
 def _emulated_h100() -> Library:
+    from bngraph.backends.cuda.planner.device import DEVICES
     from bngraph.backends.emulator import Emulator
-    from bngraph.schedule.device import DEVICES
 
     return Emulator(DEVICES["h100"])
 

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from bngraph.backends.cuda.planner.cost import NEEDLESS_REREADING, load_of, microseconds
+from bngraph.backends.cuda.planner.demands import demands_of
+from bngraph.backends.cuda.planner.device import Device
+from bngraph.backends.cuda.planner.geometries import geometries
+from bngraph.backends.cuda.planner.geometry import Geometry
+from bngraph.backends.cuda.planner.launch import Launch, launches_of
+from bngraph.backends.cuda.planner.tiling import tilings
 from bngraph.schedule.arrays import Call, Storage, dense_storage, dims_of
-from bngraph.schedule.cost import NEEDLESS_REREADING, load_of, microseconds
-from bngraph.schedule.demands import demands_of
-from bngraph.schedule.device import Device
 from bngraph.schedule.fusion import Fusions, fuse
-from bngraph.schedule.geometries import geometries
-from bngraph.schedule.geometry import Geometry
 from bngraph.schedule.groups import Group, Schedule
-from bngraph.schedule.launch import Launch, launches_of
 from bngraph.schedule.precision import Precision
-from bngraph.schedule.tiling import tilings
 
 
 @dataclass(frozen=True, eq=False)

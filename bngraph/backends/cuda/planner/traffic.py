@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.graph.node import walk
-from bngraph.schedule.launch import Launch
-from bngraph.schedule.plan import Plan
 
 
 class Traffic(NamedTuple):

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bngraph.backends.cuda.planner.geometry import Access, Geometry
 from bngraph.graph.node import Node, walk
 from bngraph.graph.primitives import PRIMITIVES
 from bngraph.schedule.arrays import VECTOR_BYTES, Storage
-from bngraph.schedule.geometry import Access, Geometry
 from bngraph.schedule.groups import Group
 from bngraph.schedule.precision import PART_BYTES, Precision
 

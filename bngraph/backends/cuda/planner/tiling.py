@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bngraph.backends.cuda.planner.demands import Demands
+from bngraph.backends.cuda.planner.device import Device
+from bngraph.backends.cuda.planner.geometry import Geometry
 from bngraph.schedule.arrays import VECTOR_BYTES
-from bngraph.schedule.demands import Demands
-from bngraph.schedule.device import Device
-from bngraph.schedule.geometry import Geometry
 
 WARP = 32
 _REGISTERS_PER_SM = 65536

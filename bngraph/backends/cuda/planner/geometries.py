@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from bngraph.backends.cuda.planner.geometry import Access, Extent, Geometry, Ragged, repeat_marker
 from bngraph.schedule.arrays import VECTOR_BYTES, Dim, Lengths, Storage, dims_of
-from bngraph.schedule.geometry import Access, Extent, Geometry, Ragged, repeat_marker
 from bngraph.schedule.groups import Group
 
 # In vectors. Shorter runs are mostly edges.

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from bngraph.schedule.demands import Demands
-from bngraph.schedule.geometry import Geometry
+from bngraph.backends.cuda.planner.demands import Demands
+from bngraph.backends.cuda.planner.geometry import Geometry
+from bngraph.backends.cuda.planner.tiling import Tiling, merge_tiling
 from bngraph.schedule.groups import Group, Store
 from bngraph.schedule.precision import Precision
-from bngraph.schedule.tiling import Tiling, merge_tiling
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
+from bngraph.backends.cuda.planner.device import Device
+from bngraph.backends.cuda.planner.plan import Plan, plan_call
 from bngraph.graph.binding import Shape, bind
 from bngraph.graph.definition import Options
 from bngraph.graph.trace import Trace
 from bngraph.schedule.arrays import Form, contiguous
-from bngraph.schedule.device import Device
-from bngraph.schedule.plan import Plan, plan_call
 from bngraph.schedule.setting import Setting
 
 

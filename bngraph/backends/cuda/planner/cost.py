@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bngraph.backends.cuda.planner.device import Device
+from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.tiling import blocks_per_sm, folded_rows
 from bngraph.schedule.arrays import VECTOR_BYTES
-from bngraph.schedule.device import Device
-from bngraph.schedule.launch import Launch
-from bngraph.schedule.tiling import blocks_per_sm, folded_rows
 
 _SECTOR_BYTES = 32
 # Not fitted. An SM can issue 128 threads' instructions a cycle, at about 1.7 GHz, and with so few

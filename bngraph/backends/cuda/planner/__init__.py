@@ -1,0 +1,1 @@
+"""Chooses the tiles, threads and launches of a schedule on one card. It needs no card."""
