@@ -8,13 +8,13 @@ from typing import Any
 import sympy
 
 from bngraph.checker.arrays import Storage
-from bngraph.checker.axes import Sizes
 from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Candidate, Traced
 from bngraph.checker.proof import Branch, Proof, prove_path
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Recipe, draw, usual_sizes
-from bngraph.checker.tracing.session import Untraceable
+from bngraph.frontends.axes import Sizes
+from bngraph.frontends.tracing.session import Untraceable
 
 _MOST_BRANCHES = 16
 _MOST_ELEMENTS = 2_000_000

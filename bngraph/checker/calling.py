@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bngraph.checker.tracing.session import Site
-from bngraph.checker.tracing.stand_ins import user_namespaces
 from bngraph.errors import Error
+from bngraph.frontends.tracing.session import Site
+from bngraph.frontends.tracing.stand_ins import user_namespaces
 
 # Long enough for a kernel to be compiled and tuned at its first call.
 SECONDS_PER_CALL = {"cpu": 30.0, "cuda": 600.0}

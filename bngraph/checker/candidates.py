@@ -8,15 +8,15 @@ import numpy as np
 
 from bngraph.checker import names
 from bngraph.checker.arrays import Storage, rounded, to_library, to_numpy
-from bngraph.checker.axes import Dim, Dims, Sizes, Value, from_dims, shape_of, split_axes, to_dims
 from bngraph.checker.calling import ResultError, guarded
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Sample
 from bngraph.checker.subjects import Backward, is_array
-from bngraph.checker.tracing.numpy_functions import NumpyArray
-from bngraph.checker.tracing.session import Session, Untraceable
-from bngraph.checker.tracing.sizes import symbolic_shape
-from bngraph.checker.tracing.tracer import symbolic_argument, traced_node, tracing
+from bngraph.frontends.axes import Dim, Dims, Sizes, Value, from_dims, shape_of, split_axes, to_dims
+from bngraph.frontends.tracing.numpy_functions import NumpyArray
+from bngraph.frontends.tracing.session import Session, Untraceable
+from bngraph.frontends.tracing.sizes import symbolic_shape
+from bngraph.frontends.tracing.tracer import symbolic_argument, traced_node, tracing
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import ZERO, Node
 

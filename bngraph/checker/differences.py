@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from bngraph.checker.arrays import Storage, to_numpy
-from bngraph.checker.axes import from_dims
 from bngraph.checker.calling import CallError, guarded
 from bngraph.checker.candidates import Function
 from bngraph.checker.samples import Sample
 from bngraph.checker.subjects import is_array
+from bngraph.frontends.axes import from_dims
 from bngraph.graph.evaluation import Array
 
 

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bngraph.checker.axes import Sizes, exact
 from bngraph.checker.branches import first_trace, prove
 from bngraph.checker.candidates import Candidate, Traced
 from bngraph.checker.diagnosis.explanation import Explanation
@@ -16,8 +15,9 @@ from bngraph.checker.report import OutputReport, Report, Verdict
 from bngraph.checker.samples import TINY, Recipe, is_eps_like, usual_sizes
 from bngraph.checker.selection import Start
 from bngraph.checker.shrinking import Failure, shrink
-from bngraph.checker.tracing.session import Untraceable
 from bngraph.checker.trials import UNITS, Tester, Trial
+from bngraph.frontends.axes import Sizes, exact
+from bngraph.frontends.tracing.session import Untraceable
 from bngraph.graph.node import walk
 
 _LONG = 1031

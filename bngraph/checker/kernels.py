@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bngraph.checker.arrays import Strides
-from bngraph.checker.axes import Sizes
 from bngraph.checker.diagnosis.explanation import Explanation, symptom
 from bngraph.checker.examination import Examination, holding_floats, zero_recipes
 from bngraph.checker.proof import Proof
@@ -16,6 +15,7 @@ from bngraph.checker.samples import Recipe
 from bngraph.checker.selection import Start
 from bngraph.checker.shrinking import Failure, shortest, shrink
 from bngraph.checker.trials import Tester, Trial
+from bngraph.frontends.axes import Sizes
 
 # Either side of the sizes of warps, blocks and tiles.
 _LENGTHS = (1, 2, 31, 32, 33, 127, 128, 129, 255, 256, 257, 1023, 1024, 1025, 2048, 4097)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bngraph.checker import names
-from bngraph.checker.axes import Dim, Dims, Value, dims_text, flat
 from bngraph.checker.candidates import Candidate, Formula, Function
 from bngraph.checker.formula import Reader, derived_names
 from bngraph.checker.reference import Reference
 from bngraph.checker.subjects import Backward
 from bngraph.errors import OptionError
+from bngraph.frontends.axes import Dim, Dims, Value, dims_text, flat
 from bngraph.graph.node import Node
 
 Form = Callable[[Dims, Dims], Dims]

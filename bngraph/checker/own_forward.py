@@ -13,7 +13,6 @@ import numpy as np
 
 from bngraph.checker import names
 from bngraph.checker.arrays import Storage
-from bngraph.checker.axes import Dim, Dims, Sizes, Value, flat, from_dims, shape_of
 from bngraph.checker.branches import guard_holds, guard_text
 from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Function
@@ -23,9 +22,10 @@ from bngraph.checker.proof import idle_floors
 from bngraph.checker.reference import Reference, Role, Source, spelled_dims, spelled_sizes
 from bngraph.checker.samples import Recipe, Sample, draw, usual_sizes
 from bngraph.checker.subjects import Backward
-from bngraph.checker.tracing.session import Session, Untraceable
-from bngraph.checker.tracing.tracer import traced_value, tracing
 from bngraph.errors import OptionError, RuleError
+from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, from_dims, shape_of
+from bngraph.frontends.tracing.session import Session, Untraceable
+from bngraph.frontends.tracing.tracer import traced_value, tracing
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import input_node, substitution, walk
 from bngraph.graph.patterns import Pattern, parse_pattern

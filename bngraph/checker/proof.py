@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from bngraph.checker.axes import Sizes, exact, split_axes
 from bngraph.checker.candidates import Traced
 from bngraph.checker.reference import Reference
-from bngraph.checker.tracing.session import Session, Untraceable
+from bngraph.frontends.axes import Sizes, exact, split_axes
+from bngraph.frontends.tracing.session import Session, Untraceable
 from bngraph.graph.node import INFINITY, ZERO, Node, const, mean_over, substitute, walk
 from bngraph.prover import DEFAULT_BUDGET, Outcome, Prover
 from bngraph.prover.domain import ROOTS, Sign, divisor_of, signs, vanishing_factors

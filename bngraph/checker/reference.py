@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from bngraph.autodiff.formulas import formula
 from bngraph.autodiff.reverse import vjp
-from bngraph.checker.axes import Dim, Dims, Sizes, Value, flat, split_axes
 from bngraph.errors import ShapeError
+from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, split_axes
 from bngraph.graph.definition import Options, Rule
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import Node, walk

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bngraph.checker.axes import Sizes, shape_of
 from bngraph.checker.reference import Reference, Source
+from bngraph.frontends.axes import Sizes, shape_of
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import Node
 

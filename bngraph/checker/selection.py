@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from bngraph.checker.arrays import Storage, check_device
-from bngraph.checker.axes import Sizes
 from bngraph.checker.calling import CallError, ResultError
 from bngraph.checker.candidates import Candidate, Function
 from bngraph.checker.matching import reshaped
@@ -13,6 +12,7 @@ from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Recipe, usual_sizes
 from bngraph.checker.trials import UNITS, Tester, Trial
 from bngraph.errors import ShapeError
+from bngraph.frontends.axes import Sizes
 
 # Makes the candidate for one rank, given the name of an array library.
 Maker = Callable[[str], Candidate]

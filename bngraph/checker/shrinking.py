@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from bngraph.checker.axes import Sizes
 from bngraph.checker.samples import Recipe
 from bngraph.checker.trials import Tester, Trial
+from bngraph.frontends.axes import Sizes
 
 _TINY_SHAPES = 12
 _SEEDS = 4

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from bngraph.checker.arrays import Storage, numpy_type, rounded
-from bngraph.checker.axes import Sizes, to_dims
 from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Candidate, Function, Run
 from bngraph.checker.report import Counterexample
 from bngraph.checker.rounding import FLOAT32, MARGIN, Estimate, estimate
 from bngraph.checker.samples import Recipe, Sample, draw
+from bngraph.frontends.axes import Sizes, to_dims
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import Node, walk
 

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from bngraph.checker.arrays import Storage, likely_libraries, names_used
-from bngraph.checker.axes import Dim, dims_text
 from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Candidate, Function
 from bngraph.checker.examination import Examination, examine
@@ -20,6 +19,7 @@ from bngraph.checker.selection import Maker, Selection
 from bngraph.checker.subjects import Backward, subject_of
 from bngraph.checker.trials import UNITS
 from bngraph.errors import OptionError
+from bngraph.frontends.axes import Dim, dims_text
 from bngraph.graph.definition import Rule, as_rule
 from bngraph.graph.signature import Declaration
 

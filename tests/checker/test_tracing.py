@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bngraph.checker.axes import Value, from_dims, to_dims
-from bngraph.checker.tracing.session import Session
-from bngraph.checker.tracing.tracer import symbolic_argument, traced_value, tracing
+from bngraph.frontends.axes import Value, from_dims, to_dims
+from bngraph.frontends.tracing.session import Session
+from bngraph.frontends.tracing.tracer import symbolic_argument, traced_value, tracing
 from bngraph.graph.evaluation import evaluate
 from bngraph.graph.node import input_node
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import sympy
 
-from bngraph.checker.axes import exact
 from bngraph.checker.diagnosis.vocabulary import Polynomial, Symbol, Vocabulary, powers, terms
 from bngraph.checker.proof import count_clamps
 from bngraph.checker.samples import Sample
+from bngraph.frontends.axes import exact
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import ONE, ZERO, Axes, Node, apply, rebuild, size, sum_over, walk
 

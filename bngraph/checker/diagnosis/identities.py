@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from bngraph.autodiff.reverse import vjp
-from bngraph.checker.axes import signed_terms
 from bngraph.checker.candidates import Traced
 from bngraph.checker.diagnosis.basis import Basis
 from bngraph.checker.samples import Sample
+from bngraph.frontends.axes import signed_terms
 from bngraph.graph.node import ONE, ZERO, Node, walk
 from bngraph.prover import Prover
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from bngraph.graph.node import Node
 
 if TYPE_CHECKING:
-    from bngraph.checker.tracing.memory import Loop
+    from bngraph.frontends.tracing.memory import Loop
 
 _MOST_OPERATIONS = 20_000
 _MOST_GUARDS = 24

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from bngraph.checker.tracing import reductions, shapes
-from bngraph.checker.tracing.array import Creation, Symbolic, lift, primitive
-from bngraph.checker.tracing.common_functions import COMMON, CONSTANTS, Table, clip
-from bngraph.checker.tracing.numpy_functions import NumpyArray, as_array, contiguous, new_array
-from bngraph.checker.tracing.reductions import max_over, mean_over, sum_over
-from bngraph.checker.tracing.session import stop
-from bngraph.checker.tracing.torch_layers import LAYERS
+from bngraph.frontends.tracing import reductions, shapes
+from bngraph.frontends.tracing.array import Creation, Symbolic, lift, primitive
+from bngraph.frontends.tracing.common_functions import COMMON, CONSTANTS, Table, clip
+from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, contiguous, new_array
+from bngraph.frontends.tracing.reductions import max_over, mean_over, sum_over
+from bngraph.frontends.tracing.session import stop
+from bngraph.frontends.tracing.torch_layers import LAYERS
 
 
 def _reduce(

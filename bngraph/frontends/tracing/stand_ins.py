@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from bngraph.checker.tracing import iteration
-from bngraph.checker.tracing.array import Symbolic, lift
-from bngraph.checker.tracing.numpy_functions import NumpyArray, as_array
-from bngraph.checker.tracing.session import ACTIVE
-from bngraph.checker.tracing.sizes import Shape, Size
-from bngraph.checker.tracing.torch_functions import TorchArray
+from bngraph.frontends.tracing import iteration
+from bngraph.frontends.tracing.array import Symbolic, lift
+from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array
+from bngraph.frontends.tracing.session import ACTIVE
+from bngraph.frontends.tracing.sizes import Shape, Size
+from bngraph.frontends.tracing.torch_functions import TorchArray
 
 _LIBRARIES: dict[str, type[Symbolic]] = {
     **dict.fromkeys(("math", "numpy", "numpy.linalg", "scipy.special", "jax.numpy"), NumpyArray),

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bngraph.checker.tracing import indexing, reductions, shapes
-from bngraph.checker.tracing.array import Creation, Symbolic, combine, lift, primitive
-from bngraph.checker.tracing.memory import UNINITIALISED
-from bngraph.checker.tracing.session import stop
-from bngraph.checker.tracing.sizes import Size, axes_spanning
+from bngraph.frontends.tracing import indexing, reductions, shapes
+from bngraph.frontends.tracing.array import Creation, Symbolic, combine, lift, primitive
+from bngraph.frontends.tracing.memory import UNINITIALISED
+from bngraph.frontends.tracing.session import stop
+from bngraph.frontends.tracing.sizes import Size, axes_spanning
 from bngraph.graph.node import ONE, ZERO, Node, apply
 from bngraph.graph.primitives import STANDARD
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from bngraph.checker.axes import Dim
-from bngraph.checker.tracing import shapes
-from bngraph.checker.tracing.array import Symbolic, indices
-from bngraph.checker.tracing.numpy_functions import NumpyArray
-from bngraph.checker.tracing.session import stop
-from bngraph.checker.tracing.sizes import Size, as_number, axes_spanning, expression_of, extent
+from bngraph.frontends.axes import Dim
+from bngraph.frontends.tracing import shapes
+from bngraph.frontends.tracing.array import Symbolic, indices
+from bngraph.frontends.tracing.numpy_functions import NumpyArray
+from bngraph.frontends.tracing.session import stop
+from bngraph.frontends.tracing.sizes import Size, as_number, axes_spanning, expression_of, extent
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 import sympy
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from bngraph.checker.axes import Dim, Dims, dims_text, flat, rename_axes
-from bngraph.checker.tracing.array import Symbolic, broadcast, lift, primitive
-from bngraph.checker.tracing.session import ACTIVE, stop
-from bngraph.checker.tracing.sizes import Size, axes_spanning, expression_of, extent
+from bngraph.frontends.axes import Dim, Dims, dims_text, flat, rename_axes
+from bngraph.frontends.tracing.array import Symbolic, broadcast, lift, primitive
+from bngraph.frontends.tracing.session import ACTIVE, stop
+from bngraph.frontends.tracing.sizes import Size, axes_spanning, expression_of, extent
 from bngraph.graph.node import Node
 
 

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from bngraph.checker.axes import Dim, rename_axes, signed_terms
-from bngraph.checker.tracing.session import ACTIVE, Overwrite, stop
-from bngraph.checker.tracing.sizes import Size
+from bngraph.frontends.axes import Dim, rename_axes, signed_terms
+from bngraph.frontends.tracing.session import ACTIVE, Overwrite, stop
+from bngraph.frontends.tracing.sizes import Size
 from bngraph.graph.node import ZERO, Node, input_node, sum_over
 
 # Which slice: each indexed axis, with its name in that round.

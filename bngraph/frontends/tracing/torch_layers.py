@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from bngraph.checker.tracing.array import primitive
-from bngraph.checker.tracing.common_functions import Table
-from bngraph.checker.tracing.session import stop
+from bngraph.frontends.tracing.array import primitive
+from bngraph.frontends.tracing.common_functions import Table
+from bngraph.frontends.tracing.session import stop
 
 
 def _affine(value: Any, weight: Any, bias: Any, trailing: int = 0) -> Any:

@@ -12,8 +12,8 @@ from typing import Any, NoReturn, SupportsIndex
 
 import sympy
 
-from bngraph.checker.axes import Dim, Dims, exact
-from bngraph.checker.tracing.session import ACTIVE, stop
+from bngraph.frontends.axes import Dim, Dims, exact
+from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.graph.node import Node, const, size, sum_over
 
 

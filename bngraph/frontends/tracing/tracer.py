@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from bngraph.checker.axes import Dims, Value, dims_text, flat
-from bngraph.checker.tracing.array import Symbolic, lift
-from bngraph.checker.tracing.memory import UNINITIALISED, WHOLE
-from bngraph.checker.tracing.numpy_functions import NumpyArray
-from bngraph.checker.tracing.session import ACTIVE, Session, Site, Untraceable, stop
-from bngraph.checker.tracing.stand_ins import standing_in, user_namespaces
-from bngraph.checker.tracing.torch_functions import TorchArray
+from bngraph.frontends.axes import Dims, Value, dims_text, flat
+from bngraph.frontends.tracing.array import Symbolic, lift
+from bngraph.frontends.tracing.memory import UNINITIALISED, WHOLE
+from bngraph.frontends.tracing.numpy_functions import NumpyArray
+from bngraph.frontends.tracing.session import ACTIVE, Session, Site, Untraceable, stop
+from bngraph.frontends.tracing.stand_ins import standing_in, user_namespaces
+from bngraph.frontends.tracing.torch_functions import TorchArray
 from bngraph.graph.node import Node
 
 # The stand-ins are put in the user's own modules, which every thread shares.

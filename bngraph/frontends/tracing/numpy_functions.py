@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from bngraph.checker.axes import flat
-from bngraph.checker.tracing import reductions, shapes
-from bngraph.checker.tracing.array import Creation, Symbolic, lift, primitive
-from bngraph.checker.tracing.common_functions import COMMON, Table
-from bngraph.checker.tracing.reductions import max_over, mean_over, sum_over
-from bngraph.checker.tracing.session import stop
-from bngraph.checker.tracing.sizes import Size
+from bngraph.frontends.axes import flat
+from bngraph.frontends.tracing import reductions, shapes
+from bngraph.frontends.tracing.array import Creation, Symbolic, lift, primitive
+from bngraph.frontends.tracing.common_functions import COMMON, Table
+from bngraph.frontends.tracing.reductions import max_over, mean_over, sum_over
+from bngraph.frontends.tracing.session import stop
+from bngraph.frontends.tracing.sizes import Size
 
 
 def _summing(reducer: reductions.Reducer) -> Callable[..., Symbolic]:

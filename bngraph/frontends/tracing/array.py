@@ -11,10 +11,10 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from bngraph.checker.axes import Dim, Dims, constant, dims_text, flat
-from bngraph.checker.tracing.memory import WHOLE, Buffer, Key, Loop
-from bngraph.checker.tracing.session import ACTIVE, stop
-from bngraph.checker.tracing.sizes import Shape, Size, node_of_size, symbolic_shape
+from bngraph.frontends.axes import Dim, Dims, constant, dims_text, flat
+from bngraph.frontends.tracing.memory import WHOLE, Buffer, Key, Loop
+from bngraph.frontends.tracing.session import ACTIVE, stop
+from bngraph.frontends.tracing.sizes import Shape, Size, node_of_size, symbolic_shape
 from bngraph.graph.node import Node, apply, input_node
 from bngraph.prover.domain import Sign, signs
 

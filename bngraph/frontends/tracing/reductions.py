@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from bngraph.checker.axes import flat
-from bngraph.checker.tracing.array import Symbolic, common_dim, kind_of, lift, primitive
-from bngraph.checker.tracing.session import ACTIVE, stop
-from bngraph.checker.tracing.shapes import flatten, gather
-from bngraph.checker.tracing.sizes import extent, node_of_size
+from bngraph.frontends.axes import flat
+from bngraph.frontends.tracing.array import Symbolic, common_dim, kind_of, lift, primitive
+from bngraph.frontends.tracing.session import ACTIVE, stop
+from bngraph.frontends.tracing.shapes import flatten, gather
+from bngraph.frontends.tracing.sizes import extent, node_of_size
 from bngraph.graph import node as graph
 from bngraph.graph.node import Node, apply
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import sympy
 
-from bngraph.checker.axes import Dim, Dims, flat
-from bngraph.checker.tracing.array import Symbolic
-from bngraph.checker.tracing.memory import Index
-from bngraph.checker.tracing.session import ACTIVE, stop
-from bngraph.checker.tracing.sizes import expression_of, extent
+from bngraph.frontends.axes import Dim, Dims, flat
+from bngraph.frontends.tracing.array import Symbolic
+from bngraph.frontends.tracing.memory import Index
+from bngraph.frontends.tracing.session import ACTIVE, stop
+from bngraph.frontends.tracing.sizes import expression_of, extent
 from bngraph.graph.node import apply
 
 

@@ -1,0 +1,1 @@
+"""Turns foreign code into nodes."""
