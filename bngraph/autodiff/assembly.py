@@ -10,7 +10,7 @@ import sympy
 
 from bngraph.autodiff.cost import FullSize
 from bngraph.autodiff.expansion import Expansion, Piece
-from bngraph.autodiff.gating import is_negated, negation, plus, select, selecting_gates, times
+from bngraph.autodiff.gating import times
 from bngraph.autodiff.polynomials import (
     Gate,
     Polynomial,
@@ -22,6 +22,7 @@ from bngraph.autodiff.polynomials import (
     without,
 )
 from bngraph.graph.node import ONE, ZERO, Axes, Node, apply, const, size, sum_over
+from bngraph.graph.selection import is_negated, negation, plus, select, selecting_gates
 
 # A product of symbols, and the node that multiplies it.
 Term: TypeAlias = tuple[Powers, Node]

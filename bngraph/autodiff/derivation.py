@@ -12,12 +12,12 @@ from bngraph.autodiff.derivatives import (
     second_jvp_of,
     second_order_of,
 )
-from bngraph.autodiff.formulas import assignments
 from bngraph.autodiff.modes import Setting, conditions, distinct_modes
 from bngraph.autodiff.pages import Block, Page, as_latex, as_text, text_lines
 from bngraph.autodiff.steps import Equation
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule, as_rule
+from bngraph.graph.formulas import assignments
 from bngraph.graph.node import Node, walk
 from bngraph.graph.trace import Trace, unused_name
 

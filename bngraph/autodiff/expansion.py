@@ -10,10 +10,10 @@ from fractions import Fraction
 
 import sympy
 
-from bngraph.autodiff.gating import conjuncts, negation
 from bngraph.autodiff.identities import Oracle
 from bngraph.autodiff.polynomials import Atoms, Budget, Polynomial, monomial, terms
 from bngraph.graph.node import ONE, ZERO, Axes, Node, apply, size, sum_over, walk
+from bngraph.graph.selection import conjuncts, negation
 
 _LARGEST_POWER_OF_A_SUM = 4
 

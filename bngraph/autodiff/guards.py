@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 import sympy
 
-from bngraph.autodiff.gating import conjunction, selecting_gates
 from bngraph.autodiff.polynomials import Atoms, Polynomial, Total, terms
 from bngraph.graph.node import Axes, Node, apply, sum_over, walk
+from bngraph.graph.selection import conjunction, selecting_gates
 from bngraph.graph.trace import Trace
 from bngraph.prover.domain import Sign, divisor_of, signs
 

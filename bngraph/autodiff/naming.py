@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import count
 
-from bngraph.autodiff.formulas import as_mean
+from bngraph.graph.formulas import as_mean
 from bngraph.graph.node import Node, walk
 from bngraph.graph.trace import unused_name
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from bngraph.autodiff.formulas import LatexPrinter, TextPrinter
 from bngraph.autodiff.steps import Equation
+from bngraph.graph.formulas import LatexPrinter, TextPrinter
 from bngraph.graph.node import Node
 
 _SPECIAL = {

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from bngraph.autodiff.gating import conjuncts
 from bngraph.graph.node import Axes, Node
+from bngraph.graph.selection import conjuncts
 
 Polynomial: TypeAlias = Any
 Powers: TypeAlias = Mapping[sympy.Symbol, int]

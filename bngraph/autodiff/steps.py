@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from bngraph.autodiff.assembly import Assembly, total_of
-from bngraph.autodiff.formulas import assignments
 from bngraph.autodiff.naming import Namer
 from bngraph.autodiff.simplification import Candidate
+from bngraph.graph.formulas import assignments
 from bngraph.graph.node import Node
 
 # A name and its definition, or two equal values.

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from bngraph.autodiff.formulas import formula
 from bngraph.autodiff.reverse import vjp
 from bngraph.errors import ShapeError
 from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, split_axes
 from bngraph.graph.definition import Options, Rule
 from bngraph.graph.evaluation import Array, evaluate
+from bngraph.graph.formulas import formula
 from bngraph.graph.node import Node, walk
 from bngraph.graph.patterns import Pattern, is_run
 from bngraph.graph.trace import Trace, unused_name

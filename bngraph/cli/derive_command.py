@@ -47,7 +47,7 @@ def derive(
 
 
 def _saved(mode: "Mode") -> list[str]:
-    from bngraph.autodiff.formulas import formula
+    from bngraph.graph.formulas import formula
     from bngraph.schedule.saving import choose_saved
 
     trace, derivative = mode.trace, mode.derivative

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from bngraph.autodiff.gating import conjunction
 from bngraph.errors import ShapeError
 from bngraph.graph.definition import Options
 from bngraph.graph.evaluation import evaluate
 from bngraph.graph.node import Node, apply, size, walk
 from bngraph.graph.patterns import Pattern
 from bngraph.graph.recording import Requirement
+from bngraph.graph.selection import conjunction
 from bngraph.graph.trace import Trace
 from bngraph.schedule.arrays import Call, Form
 from bngraph.schedule.passes import Passes

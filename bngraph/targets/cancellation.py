@@ -6,9 +6,9 @@ from typing import Any
 
 import sympy
 
-from bngraph.autodiff.gating import plus, select
 from bngraph.graph.node import ONE, ZERO, Node, apply, const, input_node, rebuild, sum_over, walk
 from bngraph.graph.primitives import OPERANDS, PRIMITIVES
+from bngraph.graph.selection import plus, select
 
 _ALGEBRAIC = ("add", "sub", "mul", "div", "neg", "exp", "log", "stop_gradient")
 

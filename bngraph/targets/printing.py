@@ -7,8 +7,8 @@ from typing import ClassVar, Self
 from sympy.printing.codeprinter import CodePrinter
 from sympy.printing.precedence import PRECEDENCE
 
-from bngraph.autodiff.formulas import assignments, definition
 from bngraph.errors import OptionError
+from bngraph.graph.formulas import assignments, definition
 from bngraph.graph.node import INFINITY, Node, input_node, substitution
 from bngraph.targets.conditions import Conditions, group_modes
 from bngraph.targets.names import ascii_text, paragraph

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import networkx as nx
 
-from bngraph.autodiff.formulas import as_mean
+from bngraph.graph.formulas import as_mean
 from bngraph.graph.node import Axes, Node, apply, input_node, rebuild, substitute, walk
 from bngraph.targets.conditions import Modes
 from bngraph.targets.names import Namer

@@ -5,7 +5,7 @@ These are the rule's own statistics under its own names, so that a reader knows 
 
 from collections.abc import Iterable, Sequence
 
-from bngraph.autodiff.formulas import as_mean
+from bngraph.graph.formulas import as_mean
 from bngraph.graph.node import Node, substitute, walk
 from bngraph.graph.trace import Trace, unused_name
 from bngraph.targets.layer import Layer

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from bngraph.autodiff import backward_of
-from bngraph.autodiff.gating import negation
 from bngraph.autodiff.slopes import is_differentiable
 from bngraph.graph.node import ZERO, Node, apply, const, input_node, rebuild, substitute, walk
 from bngraph.graph.patterns import Pattern
+from bngraph.graph.selection import negation
 from bngraph.graph.trace import Trace
 from bngraph.schedule.arrays import Storage, dims_of
 from bngraph.schedule.hoisting import hoist

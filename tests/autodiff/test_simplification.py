@@ -7,8 +7,8 @@ import bngraph as bg
 from bngraph import rules
 from bngraph.autodiff import assembly, backward_of, identities, jvp_of, second_order_of
 from bngraph.autodiff.cost import cost_of
-from bngraph.autodiff.formulas import definition
 from bngraph.autodiff.simplification import Status
+from bngraph.graph.formulas import definition
 from bngraph.graph.node import ZERO, apply, input_node, mean_over, sum_over, walk
 from tests import references
 from tests.autodiff.graphs import Evaluator, check_all_orders

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from bngraph.autodiff.formulas import assignments, definition
 from bngraph.autodiff.naming import Namer
 from bngraph.checker.candidates import Traced
 from bngraph.checker.diagnosis import lookalikes
@@ -16,6 +15,7 @@ from bngraph.checker.diagnosis.identities import identities
 from bngraph.checker.proof import Proof, conditions_of, untied
 from bngraph.checker.samples import Recipe, usual_sizes
 from bngraph.checker.trials import Tester, Trial
+from bngraph.graph.formulas import assignments, definition
 from bngraph.graph.node import Node, substitute, walk
 from bngraph.prover import Prover
 
