@@ -5,11 +5,11 @@ These are the rule's own statistics under its own names, so that a reader knows 
 
 from collections.abc import Iterable, Sequence
 
+from bngraph.codegen.program import describe, variable
 from bngraph.graph.formulas import as_mean
 from bngraph.graph.node import Node, substitute, walk
 from bngraph.graph.trace import Trace, unused_name
 from bngraph.targets.layer import Layer
-from bngraph.targets.program import describe, variable
 
 
 class Saved:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import bngraph as bg
-from bngraph.targets.names import ascii_identifier
+from bngraph.codegen.names import ascii_identifier
 
 jax.config.update("jax_enable_x64", True)
 

@@ -9,10 +9,10 @@ from bngraph.checker.paddle_rule.cases import Case
 from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.worker import Outcome
 from bngraph.checker.report import Counterexample, OutputReport, Report, Verdict
+from bngraph.codegen.conditions import Conditions
+from bngraph.codegen.names import listing
 from bngraph.graph.evaluation import Array
 from bngraph.graph.signature import SwitchValue
-from bngraph.targets.conditions import Conditions
-from bngraph.targets.names import listing
 from bngraph.targets.paddle.syntax import LOGIC
 
 # Relative errors. Above the first a result is wrong; above the second it lost float64's precision.

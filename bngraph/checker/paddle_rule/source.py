@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from bngraph.codegen.names import identifiers_in, listing
 from bngraph.errors import OptionError
-from bngraph.targets.names import identifiers_in, listing
 from bngraph.targets.paddle import read_text
 from bngraph.targets.paddle.entry import Entry, Parameter
 

@@ -5,10 +5,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from bngraph.codegen.names import ascii_identifier, camel_case
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.targets.layer import MARK
-from bngraph.targets.names import ascii_identifier, camel_case
 from bngraph.targets.paddle.body import PRINTERS
 from bngraph.targets.paddle.builtin import builtin_entry, rule_for
 from bngraph.targets.paddle.decomposition import Decomposition

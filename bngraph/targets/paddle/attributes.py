@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from bngraph.codegen.names import ascii_identifier, listing
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.graph.patterns import Item, is_run
 from bngraph.graph.signature import Signature, SwitchValue
-from bngraph.targets.names import ascii_identifier, listing
 from bngraph.targets.paddle.entry import Entry, Parameter
 
 # What `--bind` takes for an argument that the rule has no counterpart of.

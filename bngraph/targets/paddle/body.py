@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from bngraph.codegen.blocks import Arranger
+from bngraph.codegen.conditions import Conditions
+from bngraph.codegen.names import axis_word, listing
+from bngraph.codegen.program import Mode, Variable, count_reads, inline, load, loaded_name, merge
+from bngraph.codegen.wrapping import CPP_WIDTH
 from bngraph.errors import OptionError
 from bngraph.graph.node import Node, walk
 from bngraph.graph.patterns import Item, Pattern
-from bngraph.targets.blocks import Arranger
-from bngraph.targets.conditions import Conditions
 from bngraph.targets.frame import pattern_of
-from bngraph.targets.names import axis_word, listing
 from bngraph.targets.paddle.attributes import INTEGERS, is_number, no_attribute
 from bngraph.targets.paddle.entry import Parameter
 from bngraph.targets.paddle.geometry import Geometry
@@ -27,8 +29,6 @@ from bngraph.targets.paddle.syntax import (
     live_definitions,
     value_text,
 )
-from bngraph.targets.program import Mode, Variable, count_reads, inline, load, loaded_name, merge
-from bngraph.targets.wrapping import CPP_WIDTH
 
 PRINTERS = {printer.api: printer for printer in (PirPrinter, PrimPrinter)}
 

@@ -1,13 +1,13 @@
 """Writes the forward of a generated operator in primitives."""
 
+from bngraph.codegen.blocks import Block, Statement
+from bngraph.codegen.program import filled, variable
 from bngraph.graph.node import Node, apply, size
-from bngraph.targets.blocks import Block, Statement
 from bngraph.targets.layer import reduced_axes
 from bngraph.targets.paddle.body import Body
 from bngraph.targets.paddle.entry import Forward
 from bngraph.targets.paddle.operator import Meaning, Operator
 from bngraph.targets.paddle.syntax import comment, function, render
-from bngraph.targets.program import filled, variable
 
 
 class Decomposition(Body):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import yaml
 
+from bngraph.codegen.names import listing
 from bngraph.errors import OptionError
-from bngraph.targets.names import listing
 
 _FIELDS = ("backward_op", "op", "forward", "args", "output", "optional", "no_need_buffer")
 _KEY = re.compile(r"(?P<indent>\s*(?P<dash>-\s+)?)(?P<key>\w+)\s*:(?P<value>.*)")

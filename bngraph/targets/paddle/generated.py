@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from bngraph.codegen.names import camel_case
 from bngraph.graph.definition import Rule
 from bngraph.graph.patterns import Pattern, is_run
 from bngraph.targets.frame import channels_last, is_run_item, pattern_of
 from bngraph.targets.layer import Layer
-from bngraph.targets.names import camel_case
 from bngraph.targets.paddle.attributes import POSITION_NAMES, switch_type
 from bngraph.targets.paddle.entry import Entry, Forward, Parameter
 from bngraph.targets.paddle.operator import Operator

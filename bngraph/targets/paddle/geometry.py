@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import sympy
 
+from bngraph.codegen.names import Namer, axis_word
 from bngraph.errors import OptionError
 from bngraph.graph.node import Axes
 from bngraph.graph.patterns import Item, Pattern
 from bngraph.targets.frame import Index, index_text, span_of, width_of
-from bngraph.targets.names import Namer, axis_word
 from bngraph.targets.paddle.positions import Positions
 from bngraph.targets.paddle.syntax import TEXT_WIDTH, Definitions, conditional, indented
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
+from bngraph.codegen.blocks import Block, Branch, Statement
+from bngraph.codegen.names import ascii_identifier, ascii_text, listing, paragraph
+from bngraph.codegen.printing import formula_lines, formulas_by_mode
+from bngraph.codegen.program import filled, variable, variable_name
 from bngraph.graph.node import Node, walk
-from bngraph.targets.blocks import Block, Branch, Statement
-from bngraph.targets.names import ascii_identifier, ascii_text, listing, paragraph
 from bngraph.targets.paddle.body import Body
 from bngraph.targets.paddle.operator import Operator
 from bngraph.targets.paddle.plan import Plan, make_plan
@@ -18,8 +20,6 @@ from bngraph.targets.paddle.syntax import (
     render,
     value_text,
 )
-from bngraph.targets.printing import formula_lines, formulas_by_mode
-from bngraph.targets.program import filled, variable, variable_name
 
 
 class GradRule(Body):

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from bngraph.codegen.names import ascii_text, camel_case, paragraph
 from bngraph.targets.layer import MARK
-from bngraph.targets.names import ascii_text, camel_case, paragraph
 from bngraph.targets.paddle.builtin import SPLIT_ENTRIES
 from bngraph.targets.paddle.operator import Operator
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from bngraph.codegen.names import ascii_identifier, listing
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.graph.node import Node
 from bngraph.targets.layer import Layer
-from bngraph.targets.names import ascii_identifier, listing
 from bngraph.targets.paddle.attributes import IGNORED, match_attributes, settle_switches
 from bngraph.targets.paddle.builtin import KNOWN_MEANINGS
 from bngraph.targets.paddle.entry import Entry

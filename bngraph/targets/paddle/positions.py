@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import sympy
 
+from bngraph.codegen.names import Namer, axis_word
 from bngraph.errors import OptionError
 from bngraph.graph.patterns import Item, Layout, Pattern
 from bngraph.graph.signature import Signature
@@ -20,7 +21,6 @@ from bngraph.targets.frame import (
     width_of,
 )
 from bngraph.targets.layer import Layer
-from bngraph.targets.names import Namer, axis_word
 from bngraph.targets.paddle.attributes import Attributes, Position
 from bngraph.targets.paddle.syntax import LOGIC, Definitions, conditional
 

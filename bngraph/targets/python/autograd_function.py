@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from bngraph.autodiff import Derivative
+from bngraph.codegen.names import camel_case
+from bngraph.codegen.program import filled
 from bngraph.graph.node import Node
-from bngraph.targets.names import camel_case
-from bngraph.targets.program import filled
 from bngraph.targets.python.backward import Backward, Linear
 from bngraph.targets.python.body import Saving, tuple_or_one
 from bngraph.targets.python.module import Module

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from bngraph.codegen.blocks import Block, Branch
+from bngraph.codegen.names import listing
+from bngraph.codegen.program import filled
 from bngraph.graph.node import Node
-from bngraph.targets.blocks import Block, Branch
-from bngraph.targets.names import listing
-from bngraph.targets.program import filled
 from bngraph.targets.python.body import Body, Saving
 from bngraph.targets.python.module import Module
 from bngraph.targets.python.printer import Argument

@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence
 
 from bngraph.autodiff import Derivative
+from bngraph.codegen.blocks import Arranger, Block, Statement
+from bngraph.codegen.names import identifiers_in
+from bngraph.codegen.printing import Code, formula_lines, formulas_by_mode
+from bngraph.codegen.program import Mode, Variable, load, merge
+from bngraph.codegen.wrapping import PYTHON_WIDTH
 from bngraph.graph.node import Axes, Node
 from bngraph.graph.patterns import Pattern
-from bngraph.targets.blocks import Arranger, Block, Statement
 from bngraph.targets.frame import pattern_of
-from bngraph.targets.names import identifiers_in
-from bngraph.targets.printing import Code, formula_lines, formulas_by_mode
-from bngraph.targets.program import Mode, Variable, load, merge
 from bngraph.targets.python.module import Module
 from bngraph.targets.python.printer import Argument
 from bngraph.targets.python.syntax import INDENT, TEXT_WIDTH, conditional, tuple_text
 from bngraph.targets.saving import Saved
-from bngraph.targets.wrapping import PYTHON_WIDTH
 
 
 class Saving(Saved):

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from bngraph.targets.blocks import Block, Statement
-from bngraph.targets.names import listing
-from bngraph.targets.printing import Code
-from bngraph.targets.program import filled
+from bngraph.codegen.blocks import Block, Statement
+from bngraph.codegen.names import listing
+from bngraph.codegen.printing import Code
+from bngraph.codegen.program import filled
 from bngraph.targets.python.body import Body, Saving, tuple_or_one
 from bngraph.targets.python.module import Module
 from bngraph.targets.python.printer import SizePrinter

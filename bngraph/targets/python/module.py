@@ -8,14 +8,14 @@ from typing import ClassVar
 
 from sympy.printing.pycode import PythonCodePrinter
 
-from bngraph.targets.conditions import Conditions
+from bngraph.codegen.conditions import Conditions
+from bngraph.codegen.names import Namer, ascii_text, identifiers_in
+from bngraph.codegen.wrapping import wrap_python
 from bngraph.targets.layer import MARK, Layer
-from bngraph.targets.names import Namer, ascii_text, identifiers_in
 from bngraph.targets.python.axes import AxesClass
 from bngraph.targets.python.printer import ArrayPrinter
 from bngraph.targets.python.sizes import size_options
 from bngraph.targets.python.syntax import LOGIC, docstring, sections, source_lines, value_text
-from bngraph.targets.wrapping import wrap_python
 
 # What the emitted code itself refers to, and the names that linters find ambiguous.
 _RESERVED = {

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import sympy
 
+from bngraph.codegen.conditions import Conditions
+from bngraph.codegen.names import Namer, axis_word, identifiers_in
 from bngraph.graph.patterns import Item, is_run
-from bngraph.targets.conditions import Conditions
 from bngraph.targets.frame import (
     Frame,
     Index,
@@ -17,7 +18,6 @@ from bngraph.targets.frame import (
     width_of,
 )
 from bngraph.targets.layer import Layer
-from bngraph.targets.names import Namer, axis_word, identifiers_in
 from bngraph.targets.python.syntax import conditional, refusal, tuple_text
 
 

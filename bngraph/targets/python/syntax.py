@@ -5,12 +5,12 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 
+from bngraph.codegen.blocks import Block, Statement
+from bngraph.codegen.conditions import Logic
+from bngraph.codegen.names import ascii_text, paragraph
+from bngraph.codegen.printing import literal
+from bngraph.codegen.wrapping import PYTHON_WIDTH
 from bngraph.graph.signature import SwitchValue
-from bngraph.targets.blocks import Block, Statement
-from bngraph.targets.conditions import Logic
-from bngraph.targets.names import ascii_text, paragraph
-from bngraph.targets.printing import literal
-from bngraph.targets.wrapping import PYTHON_WIDTH
 
 INDENT = "    "
 TEXT_WIDTH = PYTHON_WIDTH - 2 * len(INDENT)

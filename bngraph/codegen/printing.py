@@ -7,12 +7,12 @@ from typing import ClassVar, Self
 from sympy.printing.codeprinter import CodePrinter
 from sympy.printing.precedence import PRECEDENCE
 
+from bngraph.codegen.conditions import Conditions, group_modes
+from bngraph.codegen.names import ascii_text, paragraph
+from bngraph.codegen.program import filling, loaded_name, variable_name
 from bngraph.errors import OptionError
 from bngraph.graph.formulas import assignments, definition
 from bngraph.graph.node import INFINITY, Node, input_node, substitution
-from bngraph.targets.conditions import Conditions, group_modes
-from bngraph.targets.names import ascii_text, paragraph
-from bngraph.targets.program import filling, loaded_name, variable_name
 
 COMPARISON, SUM, PRODUCT, POWER, ATOM = (
     PRECEDENCE[level] for level in ("Relational", "Add", "Mul", "Pow", "Atom")

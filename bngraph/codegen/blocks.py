@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from bngraph.codegen.conditions import Conditions, Modes, group_modes
+from bngraph.codegen.program import Need, Variable
 from bngraph.graph.node import Axes, Node, walk
-from bngraph.targets.conditions import Conditions, Modes, group_modes
-from bngraph.targets.program import Need, Variable
 
 Block: TypeAlias = "list[Statement | Branch]"
 

@@ -11,10 +11,10 @@ from typing import TypeAlias
 
 import networkx as nx
 
+from bngraph.codegen.conditions import Modes
+from bngraph.codegen.names import Namer
 from bngraph.graph.formulas import as_mean
 from bngraph.graph.node import Axes, Node, apply, input_node, rebuild, substitute, walk
-from bngraph.targets.conditions import Modes
-from bngraph.targets.names import Namer
 
 # Something that a variable is needed for: a mode, and a result's name.
 Need: TypeAlias = tuple[int, str]

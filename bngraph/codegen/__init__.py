@@ -1,0 +1,1 @@
+"""Turns nodes into text: expressions, names, statements and their branches."""
