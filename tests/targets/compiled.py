@@ -6,7 +6,7 @@ import numpy as np
 
 import bngraph as bg
 from bngraph.checker.paddle_rule.library import Library, Unit, build
-from bngraph.targets.paddle.entry import parse_entry
+from bngraph.targets.paddle.schema.entry import parse_entry
 from tests.targets.emitted import assert_close
 
 # A custom operator on eager tensors, or a PIR program with no, the first or all extents unknown.

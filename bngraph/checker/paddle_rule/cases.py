@@ -16,9 +16,9 @@ from bngraph.graph.binding import Binding
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import Node
 from bngraph.targets.frame import pattern_of
-from bngraph.targets.paddle.attributes import LISTS
-from bngraph.targets.paddle.builtin import FLAT_TENSORS
-from bngraph.targets.paddle.entry import Parameter
+from bngraph.targets.paddle.schema.attributes import LISTS
+from bngraph.targets.paddle.schema.builtin import FLAT_TENSORS
+from bngraph.targets.paddle.schema.entry import Parameter
 from bngraph.targets.saving import statistics_among
 
 # A program costs far more to build and run than an eager call.

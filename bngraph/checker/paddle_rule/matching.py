@@ -9,11 +9,11 @@ from bngraph.checker.paddle_rule.source import Function
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.targets.paddle import read_signature
-from bngraph.targets.paddle.attributes import INTEGERS, LISTS, is_number, match_attributes
-from bngraph.targets.paddle.builtin import builtin_entry, rule_for
-from bngraph.targets.paddle.entry import Entry, Parameter
-from bngraph.targets.paddle.generated import generated_operator
-from bngraph.targets.paddle.operator import Operator
+from bngraph.targets.paddle.schema.attributes import INTEGERS, LISTS, is_number, match_attributes
+from bngraph.targets.paddle.schema.builtin import builtin_entry, rule_for
+from bngraph.targets.paddle.schema.entry import Entry, Parameter
+from bngraph.targets.paddle.schema.generated import generated_operator
+from bngraph.targets.paddle.schema.operator import Operator
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from bngraph.graph.binding import Binding, Shape
 from bngraph.graph.evaluation import Array
 from bngraph.graph.patterns import Item, Layout, Pattern, is_run
 from bngraph.targets.frame import is_run_item
-from bngraph.targets.paddle.attributes import Position
-from bngraph.targets.paddle.operator import Operator
 from bngraph.targets.paddle.positions import both_layouts
+from bngraph.targets.paddle.schema.attributes import Position
+from bngraph.targets.paddle.schema.operator import Operator
 
 # One dimension of an array: its item, and its place within that if it is a run.
 Dimension = tuple[Item, int]

@@ -9,7 +9,7 @@ from pathlib import Path
 from bngraph.codegen.names import identifiers_in, listing
 from bngraph.errors import OptionError
 from bngraph.targets.paddle import read_text
-from bngraph.targets.paddle.entry import Entry, Parameter
+from bngraph.targets.paddle.schema.entry import Entry, Parameter
 
 _NOT_CODE = re.compile(
     r"""

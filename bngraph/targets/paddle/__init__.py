@@ -10,9 +10,11 @@ from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.targets.layer import MARK
 from bngraph.targets.paddle.body import PRINTERS
-from bngraph.targets.paddle.builtin import builtin_entry, rule_for
 from bngraph.targets.paddle.decomposition import Decomposition
-from bngraph.targets.paddle.entry import (
+from bngraph.targets.paddle.grad import GradRule
+from bngraph.targets.paddle.note import note_lines
+from bngraph.targets.paddle.schema.builtin import builtin_entry, rule_for
+from bngraph.targets.paddle.schema.entry import (
     Entry,
     Forward,
     field_lines,
@@ -20,10 +22,8 @@ from bngraph.targets.paddle.entry import (
     parse_entry,
     result_list,
 )
-from bngraph.targets.paddle.generated import generated_operator
-from bngraph.targets.paddle.grad import GradRule
-from bngraph.targets.paddle.note import note_lines
-from bngraph.targets.paddle.operator import Operator
+from bngraph.targets.paddle.schema.generated import generated_operator
+from bngraph.targets.paddle.schema.operator import Operator
 from bngraph.targets.paddle.syntax import cpp_identifier
 
 

@@ -12,12 +12,12 @@ from bngraph.errors import OptionError
 from bngraph.graph.node import Node, walk
 from bngraph.graph.patterns import Item, Pattern
 from bngraph.targets.frame import pattern_of
-from bngraph.targets.paddle.attributes import INTEGERS, is_number, no_attribute
-from bngraph.targets.paddle.entry import Parameter
 from bngraph.targets.paddle.geometry import Geometry
-from bngraph.targets.paddle.operator import Meaning, Operator
 from bngraph.targets.paddle.positions import Holder, Positions
 from bngraph.targets.paddle.printer import Argument, PirPrinter, PrimPrinter
+from bngraph.targets.paddle.schema.attributes import INTEGERS, is_number, no_attribute
+from bngraph.targets.paddle.schema.entry import Parameter
+from bngraph.targets.paddle.schema.operator import Meaning, Operator
 from bngraph.targets.paddle.syntax import (
     LOGIC,
     Definitions,

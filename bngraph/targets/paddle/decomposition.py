@@ -5,8 +5,8 @@ from bngraph.codegen.program import filled, variable
 from bngraph.graph.node import Node, apply, size
 from bngraph.targets.layer import reduced_axes
 from bngraph.targets.paddle.body import Body
-from bngraph.targets.paddle.entry import Forward
-from bngraph.targets.paddle.operator import Meaning, Operator
+from bngraph.targets.paddle.schema.entry import Forward
+from bngraph.targets.paddle.schema.operator import Meaning, Operator
 from bngraph.targets.paddle.syntax import comment, function, render
 
 

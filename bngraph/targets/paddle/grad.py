@@ -8,9 +8,9 @@ from bngraph.codegen.printing import formula_lines, formulas_by_mode
 from bngraph.codegen.program import filled, variable, variable_name
 from bngraph.graph.node import Node, walk
 from bngraph.targets.paddle.body import Body
-from bngraph.targets.paddle.operator import Operator
 from bngraph.targets.paddle.plan import Plan, make_plan
 from bngraph.targets.paddle.positions import Holder
+from bngraph.targets.paddle.schema.operator import Operator
 from bngraph.targets.paddle.syntax import (
     LOGIC,
     TEXT_WIDTH,

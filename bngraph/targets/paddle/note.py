@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from bngraph.codegen.names import ascii_text, camel_case, paragraph
 from bngraph.targets.layer import MARK
-from bngraph.targets.paddle.builtin import SPLIT_ENTRIES
-from bngraph.targets.paddle.operator import Operator
+from bngraph.targets.paddle.schema.builtin import SPLIT_ENTRIES
+from bngraph.targets.paddle.schema.operator import Operator
 
 _YAML = "paddle/phi/ops/yaml"
 _PRIM_RULES = "paddle/fluid/prim/api/composite_backward/composite_backward_api.h"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bngraph.codegen.names import listing
 from bngraph.errors import OptionError
 from bngraph.graph.node import ZERO, Node, substitution, walk
-from bngraph.targets.paddle.operator import Operator
+from bngraph.targets.paddle.schema.operator import Operator
 from bngraph.targets.rewriting import lacking, rewrite
 from bngraph.targets.saving import statistics_among
 

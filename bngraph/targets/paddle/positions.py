@@ -21,7 +21,7 @@ from bngraph.targets.frame import (
     width_of,
 )
 from bngraph.targets.layer import Layer
-from bngraph.targets.paddle.attributes import Attributes, Position
+from bngraph.targets.paddle.schema.attributes import Attributes, Position
 from bngraph.targets.paddle.syntax import LOGIC, Definitions, conditional
 
 

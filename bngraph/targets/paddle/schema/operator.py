@@ -9,9 +9,9 @@ from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.graph.node import Node
 from bngraph.targets.layer import Layer
-from bngraph.targets.paddle.attributes import IGNORED, match_attributes, settle_switches
-from bngraph.targets.paddle.builtin import KNOWN_MEANINGS
-from bngraph.targets.paddle.entry import Entry
+from bngraph.targets.paddle.schema.attributes import IGNORED, match_attributes, settle_switches
+from bngraph.targets.paddle.schema.builtin import KNOWN_MEANINGS
+from bngraph.targets.paddle.schema.entry import Entry
 
 _INPUT_SYNONYMS = (
     {"x", "input", "logits"},

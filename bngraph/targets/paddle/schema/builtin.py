@@ -8,7 +8,7 @@ from typing import Any
 
 from bngraph import rules
 from bngraph.graph.definition import Rule
-from bngraph.targets.paddle.entry import Entry, parse_entry
+from bngraph.targets.paddle.schema.entry import Entry, parse_entry
 
 _ENTRIES = """
 - backward_op : batch_norm_grad

@@ -10,7 +10,7 @@ from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.graph.patterns import Item, is_run
 from bngraph.graph.signature import Signature, SwitchValue
-from bngraph.targets.paddle.entry import Entry, Parameter
+from bngraph.targets.paddle.schema.entry import Entry, Parameter
 
 # What `--bind` takes for an argument that the rule has no counterpart of.
 IGNORED = ("", "_", "none", "None")

@@ -11,10 +11,10 @@ from bngraph.graph.definition import Rule
 from bngraph.graph.patterns import Pattern, is_run
 from bngraph.targets.frame import channels_last, is_run_item, pattern_of
 from bngraph.targets.layer import Layer
-from bngraph.targets.paddle.attributes import POSITION_NAMES, switch_type
-from bngraph.targets.paddle.entry import Entry, Forward, Parameter
-from bngraph.targets.paddle.operator import Operator
 from bngraph.targets.paddle.positions import both_layouts, can_follow_layout
+from bngraph.targets.paddle.schema.attributes import POSITION_NAMES, switch_type
+from bngraph.targets.paddle.schema.entry import Entry, Forward, Parameter
+from bngraph.targets.paddle.schema.operator import Operator
 from bngraph.targets.paddle.syntax import cpp_identifier, cpp_namer, value_text
 from bngraph.targets.saving import Saved
 
