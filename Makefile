@@ -28,12 +28,12 @@ lint: $(VENV)/.for-test
 	$(BIN)/mypy --strict
 
 gpu-check:
-	@$(CHECK_PYTHON) -m tests.device.require_card $(SANITIZER)
+	@$(CHECK_PYTHON) -m tests.backends.cuda.require_card $(SANITIZER)
 	OMP_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false \
 	  $(CHECK_PYTHON) -m pytest -q -n auto --maxprocesses 12 -m gpu
 	for tool in memcheck racecheck synccheck; do \
 	  $(SANITIZER) --tool $$tool --error-exitcode 1 --report-api-errors no \
-	    $(CHECK_PYTHON) -m tests.device.every_skeleton || exit 1; \
+	    $(CHECK_PYTHON) -m tests.backends.cuda.every_skeleton || exit 1; \
 	done
 	$(CHECK_PYTHON) -m bngraph bench --quick
 

@@ -15,7 +15,7 @@ from bngraph.schedule.setting import Setting
 from tests import references
 from tests.autodiff.graphs import Evaluator
 from tests.autodiff.random_rules import random_case
-from tests.library.calls import Call, named
+from tests.rules.calls import Call, named
 
 SEEDS = range(200)
 BATCHES = [SEEDS[start : start + 10] for start in SEEDS[::10]]

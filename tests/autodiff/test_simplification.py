@@ -13,7 +13,7 @@ from bngraph.graph.node import ZERO, apply, input_node, mean_over, sum_over, wal
 from tests import references
 from tests.autodiff.graphs import Evaluator, check_all_orders
 from tests.autodiff.random_rules import case_from
-from tests.library.calls import GRAPH_IDS, GRAPHS
+from tests.rules.calls import GRAPH_IDS, GRAPHS
 
 X = np.random.default_rng(0).normal(size=(4, 3, 5))
 

@@ -9,9 +9,9 @@ import pytest
 
 import bngraph as bg
 from tests.autodiff.random_rules import ON_BNGRAPH, PATTERNS, random_case
-from tests.targets.compiled import ROUTES, check_operator, compile_all
 from tests.targets.emitted import TARGETS, assert_close, run
 from tests.targets.own_rules import Call
+from tests.targets.paddle.compiled import ROUTES, check_operator, compile_all
 
 SIZES = {"n": 3, "c": 4, "h": 5}
 SEEDS = range(24)

@@ -1,7 +1,7 @@
 """Predicts a launch's time from its bytes, its waves of tiles, and the device's properties.
 
 The constants are fitted to timings of a prototype with the same tilings, on an H200.
-`python -m tests.schedule.measured_plans` repeats the fit.
+`python -m tests.backends.cuda.planner.measured_plans` repeats the fit.
 """
 
 import math
