@@ -3,14 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from bngraph.backends.interface import Library
-from bngraph.graph.evaluation import Array, apply_numpy, leaf_value, reduce_numpy
+from bngraph.graph.evaluation import Array, compute_numpy, reduce_numpy
 from bngraph.graph.node import ONE, Node, walk
+from bngraph.graph.tape import Tape
 from bngraph.schedule.arrays import Call, Dim, Storage, dense_storage, dims_of
 from bngraph.schedule.fusion import Fusions, fuse
 from bngraph.schedule.groups import Group
@@ -68,24 +70,13 @@ class NumpyRunner:
         return as_strided(value, shape, [stride * value.itemsize for stride in strides.values()])
 
 
-class _Tape:
-    """Elementwise nodes in running order, each freed after its last use."""
-
+class _Tape(Tape):
     def __init__(self, roots: Sequence[Node], known: set[Node], sizes: Mapping[str, int]) -> None:
-        nodes = [node for node in walk(roots, stop=known) if node not in known]
-        self.roots = roots
-        self.leaves = {n: leaf_value(n, sizes) for n in nodes if not n.args and n.op != "input"}
-        computed = [node for node in nodes if node.args]
-        last_use = {arg: node for node in computed for arg in node.args if arg not in roots}
-        self.steps = [(n, {arg for arg in n.args if last_use.get(arg) is n}) for n in computed]
+        super().__init__(roots, known | {node for node in walk(roots) if node.op == "input"})
+        self.compute = partial(compute_numpy, sizes)
 
     def __call__(self, known: Mapping[Node, Any]) -> list[Any]:
-        values = {**self.leaves, **known}
-        for node, finished in self.steps:
-            values[node] = apply_numpy(node.op, [values[arg] for arg in node.args])
-            for arg in finished:
-                del values[arg]
-        return [values[root] for root in self.roots]
+        return self.run(known, self.compute)
 
 
 class _Sweep:

@@ -21,7 +21,7 @@ from bngraph.schedule.arrays import Storage, dims_of
 from bngraph.schedule.hoisting import hoist
 from bngraph.schedule.passes import Passes
 from bngraph.schedule.setting import Setting
-from bngraph.torch.evaluation import Space, Tape
+from bngraph.torch.evaluation import Space, TensorTape
 from bngraph.torch.runners import view_of
 
 
@@ -76,13 +76,13 @@ def _inputs_under(roots: Iterable[Node]) -> dict[str, Node]:
 
 
 @lru_cache(maxsize=256)
-def _forward_tape(passes: Passes, updated: tuple[str, ...]) -> tuple[Tape, dict[str, Node]]:
+def _forward_tape(passes: Passes, updated: tuple[str, ...]) -> tuple[TensorTape, dict[str, Node]]:
     trace = passes.trace
     roots = [*trace.outputs.values(), *(trace.updates[name] for name in updated)]
     sources = [trace.inputs[name] for name in passes.gradient_names]
     roots = _shielded(_with_constants(trace, roots, passes.given), sources)
     inputs = _inputs_under(roots)
-    return Tape(roots, set(inputs.values())), inputs
+    return TensorTape(roots, set(inputs.values())), inputs
 
 
 def forward(setting: Setting, given: Mapping[str, Any]) -> tuple[list[Tensor], dict[str, Tensor]]:
@@ -132,7 +132,7 @@ def needed_again(passes: Passes) -> list[str]:
 @lru_cache(maxsize=256)
 def _backward_tape(
     passes: Passes, wrt: tuple[str, ...], silent: frozenset[Node]
-) -> tuple[Tape, dict[str, Node]]:
+) -> tuple[TensorTape, dict[str, Node]]:
     trace, gradients = passes.trace, plain_gradients(passes)
     if len(silent) == len(trace.cotangents):
         gradients = dict.fromkeys(wrt, ZERO)
@@ -140,7 +140,7 @@ def _backward_tape(
     sources = [*(trace.inputs[name] for name in passes.gradient_names), *trace.cotangents.values()]
     roots = _shielded(roots, sources)
     inputs = _inputs_under(roots)
-    return Tape(roots, set(inputs.values())), inputs
+    return TensorTape(roots, set(inputs.values())), inputs
 
 
 def backward(

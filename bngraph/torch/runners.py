@@ -9,7 +9,7 @@ from torch import Tensor
 from bngraph.backends.execution import Runner, prepare
 from bngraph.backends.libraries.pytorch import TorchCudaLibrary
 from bngraph.schedule.arrays import Call, Form, Storage
-from bngraph.torch.evaluation import Space, Tape, widest_dtype
+from bngraph.torch.evaluation import Space, TensorTape, widest_dtype
 
 
 def form_of(tensor: Tensor) -> Form:
@@ -42,11 +42,13 @@ class OperationsRunner:
         self.space = Space(call.lengths, call.dtype, device)
         self.views = {name: view_of(each, self.space) for name, each in call.storage.items()}
         program = call.program
-        self.tape = Tape((result.node for result in program.results), set(program.given.values()))
+        self.tape = TensorTape(
+            (result.node for result in program.results), set(program.given.values())
+        )
         self.read = {
             name: node
             for name, node in program.given.items()
-            if node in self.tape.roots or any(node in step.args for step, _ in self.tape.steps)
+            if node in self.tape.roots or any(node in step.args for step in self.tape.steps)
         }
         # A value that is new, and is not needed twice, can be handed out without a copy.
         self.new = {
