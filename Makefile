@@ -26,6 +26,7 @@ lint: $(VENV)/.for-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-logo
 
 gpu-check:
 	@$(CHECK_PYTHON) -m tests.backends.cuda.require_card $(SANITIZER)

@@ -7,6 +7,7 @@ from bngraph.errors import ArrayError, BackendError, Error, OptionError, RuleErr
 
 if TYPE_CHECKING:
     from bngraph.autodiff import derive
+    from bngraph.backends.table import use_backend
     from bngraph.checker import verify
     from bngraph.graph.definition import Rule, rule
     from bngraph.graph.functions import (
@@ -37,6 +38,7 @@ _HOMES = {
     "compile": "op",
     "derive": "autodiff",
     "emit": "targets",
+    "use_backend": "backends.table",
     "verify": "checker",
     "Tensor": "graph.tensor",
     **dict.fromkeys(("Rule", "rule"), "graph.definition"),
@@ -59,5 +61,5 @@ __all__ = [
     "ArrayError", "BackendError", "Error", "OptionError", "Rule", "RuleError", "ShapeError",
     "Tensor", "abs", "clip", "compile", "derive", "emit", "erf", "exp", "log", "mask", "maximum",
     "minimum", "norm", "param", "relu", "require", "rsqrt", "rule", "sigmoid", "sqrt", "state",
-    "stop_gradient", "tanh", "verify", "where",
+    "stop_gradient", "tanh", "use_backend", "verify", "where",
 ]  # fmt: skip

@@ -1,26 +1,18 @@
 """`compile`, and the operator that it returns."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from bngraph.backends.execution import (
-    Runner,
-    WriteGuard,
-    describe,
-    find_library,
-    prepare,
-    read_float,
-)
 from bngraph.backends.interface import Library
+from bngraph.backends.table import use_backend
 from bngraph.errors import ArrayError, OptionError
 from bngraph.graph.definition import Rule, as_rule, unknown_option
-from bngraph.schedule.arrays import VECTOR_BYTES, Form, Storage
+from bngraph.runtime.arguments import describe, find_library, read_float
+from bngraph.runtime.specialization import ReadyPass, Specialization
+from bngraph.schedule.arrays import VECTOR_BYTES, Form
 from bngraph.schedule.setting import Setting
-
-_REMEMBERED_CALLS = 512
-_Prepared = TypeVar("_Prepared")
+from bngraph.support.memo import remember
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +20,8 @@ class Context:
     """All that a backward needs of its forward, apart from the arrays."""
 
     op: "Op"
-    setting: Setting
-    library: Library
-    packed: Mapping[str, Storage] = field(default_factory=dict)
-    backwards: dict[Any, tuple[Runner, WriteGuard]] = field(default_factory=dict)
+    specialization: Specialization
+    forward: ReadyPass
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,7 +44,7 @@ class Op:
         self.trace = rule.trace(self.options.switches)
         self._given = dict(given)
         self._floats = {**rule.signature.floats, **self.options.floats}
-        self._forwards: dict[Any, tuple[Context, Runner, WriteGuard]] = {}
+        self._forwards: dict[Any, Context] = {}
 
     def __repr__(self) -> str:
         shown = {**self.trace.switches, **self._given}
@@ -72,14 +62,13 @@ class Op:
         first = self.trace.signature.first.name
         library = find_library(first, arrays.get(first))
         forms, addresses = describe(arrays, library)
-        key = (library, *forms.items(), *[a % VECTOR_BYTES for a in addresses.values()])
-        context, runner, guard = self._forwards.get(key) or _remember(
-            self._forwards, key, partial(self._prepare_forward, library, forms, addresses)
+        key = (library, use_backend.chosen, *_key(forms, addresses))
+        context = self._forwards.get(key) or remember(
+            self._forwards, key, self._prepare(library, forms, addresses)
         )
-        guard.check(library, arrays, addresses)
         values = arrays | numbers
-        values |= runner(values, addresses)
-        passes = context.setting.passes
+        values |= context.forward(values, addresses)
+        passes = context.specialization.setting.passes
         outputs = tuple([values[name] for name in passes.output_names.values()])
         saved = Saved(context, {name: values[name] for name in passes.saved})
         return outputs if self.trace.returns_tuple else outputs[0], saved
@@ -114,15 +103,12 @@ class Op:
             return OptionError(f"{name} is fixed when the rule is compiled: pass it to bg.compile")
         return unknown_option(self.rule.name, name, [*self._floats, *signature.inputs])
 
-    def _prepare_forward(
+    def _prepare(
         self, library: Library, forms: dict[str, Form], addresses: dict[str, int]
-    ) -> tuple[Context, Runner, WriteGuard]:
+    ) -> Context:
         inputs = {name: form for name, form in forms.items() if name in self.trace.inputs}
-        setting = Setting(self.trace, self.options, inputs)
-        call = setting.forward(forms, addresses)
-        runner = prepare(call, library)
-        guard = WriteGuard({name: name for name in setting.passes.updates}, forms)
-        return Context(self, setting, library, runner.packed), runner, guard
+        specialization = Specialization(Setting(self.trace, self.options, inputs))
+        return Context(self, specialization, specialization.forward(library, forms, addresses))
 
     def backward(
         self,
@@ -141,19 +127,21 @@ class Op:
         for name in unknown:
             raise unknown_option("backward", name, ["wrt", "add_to"])
         context = self._context_of(saved)
-        targets = context.setting.passes.gradient_names
-        wanted = self._wanted(context.setting, wrt, add_to)
+        specialization, library = context.specialization, context.forward.library
+        targets = specialization.setting.passes.gradient_names
+        wanted = self._wanted(specialization.setting, wrt, add_to)
         numbers = {name: value for name, value in saved.values.items() if type(value) is float}
         arrays = {name: value for name, value in saved.values.items() if name not in numbers}
         arrays |= self._cotangents(dy)
         arrays |= {targets[name]: total for name, total in (add_to or {}).items()}
-        forms, addresses = describe(arrays, context.library)
-        key = (wanted, *forms.items(), *[a % VECTOR_BYTES for a in addresses.values()])
-        runner, guard = context.backwards.get(key) or _remember(
-            context.backwards, key, partial(_prepare_backward, context, wanted, forms, addresses)
+        forms, addresses = describe(arrays, library)
+        key, packed = (wanted, *_key(forms, addresses)), context.forward.runner.packed
+        ready = specialization.backwards.get(key) or remember(
+            specialization.backwards,
+            key,
+            specialization.backward(library, wanted, forms, addresses, packed),
         )
-        guard.check(context.library, arrays, addresses)
-        arrays |= runner(arrays | numbers, addresses)
+        arrays |= ready(arrays | numbers, addresses)
         return {name: arrays[targets[name]] for name in wanted}
 
     def _context_of(self, saved: object) -> Context:
@@ -205,22 +193,8 @@ class Op:
         return {name: each for name, each in zip(names, dy, strict=True) if each is not None}
 
 
-def _prepare_backward(
-    context: Context, wanted: tuple[str, ...], forms: dict[str, Form], addresses: dict[str, int]
-) -> tuple[Runner, WriteGuard]:
-    setting = context.setting
-    call = setting.backward(wanted, forms, addresses, context.packed)
-    targets = setting.passes.gradient_names
-    written = {name: f"add_to[{source!r}]" for source, name in targets.items() if name in forms}
-    return prepare(call, context.library), WriteGuard(written, forms)
-
-
-def _remember(calls: dict[Any, _Prepared], key: Any, make: Callable[[], _Prepared]) -> _Prepared:
-    prepared = make()
-    if len(calls) >= _REMEMBERED_CALLS:
-        calls.clear()
-    calls[key] = prepared
-    return prepared
+def _key(forms: Mapping[str, Form], addresses: Mapping[str, int]) -> list[object]:
+    return [*forms.items(), *[address % VECTOR_BYTES for address in addresses.values()]]
 
 
 def compile(rule: Rule, /, **options: Any) -> Op:

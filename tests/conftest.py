@@ -1,6 +1,10 @@
+import os
 import random
 
 import pytest
+
+# A back end that fails must fail its test, not hand the call to another.
+os.environ["BNGRAPH_STRICT"] = "1"
 
 
 def pytest_addoption(parser):

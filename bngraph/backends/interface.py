@@ -1,15 +1,26 @@
 """What the back ends need from an array library and from a GPU, real or emulated."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from bngraph.backends.cuda.planner.device import Device
-from bngraph.schedule.arrays import Form
+from bngraph.schedule.arrays import Form, Storage
 
 __all__ = ["Form", "Gpu", "Kernel", "Library", "Source"]
+
+
+class Runner(Protocol):
+    """A call that is ready to run: planned, and compiled if need be."""
+
+    @property
+    def packed(self) -> Mapping[str, Storage]:
+        """The results that it stores as bits."""
+
+    def __call__(self, given: Mapping[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
+        """Returns the arrays that it allocated. If it raises, it has overwritten nothing."""
 
 
 class Source(NamedTuple):
@@ -56,7 +67,7 @@ class Library(Protocol):
 
     @property
     def gpu(self) -> Gpu | None:
-        """Where kernels run; `None` for arrays that the NumPy back end takes."""
+        """Where CUDA kernels run on its arrays, if anywhere."""
 
     def form(self, array: Any) -> Form: ...
 

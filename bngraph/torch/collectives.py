@@ -1,14 +1,14 @@
 """Runs a sharded call, with one `torch.distributed` collective for each of its exchanges."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from bngraph.backends.interface import Runner
 from bngraph.schedule.arrays import Call
 from bngraph.schedule.sharding_setting import ShardedSetting
-from bngraph.torch.runners import runner_for
 
 # Operators take a process group by its name; this one stands for the default group.
 WORLD = "world"
@@ -39,7 +39,7 @@ class ShardedRunner:
         self,
         setting: ShardedSetting,
         call: Call,
-        device: torch.device,
+        prepare: Callable[[Call], Runner],
         ranks: Ranks,
         *,
         backward: bool,
@@ -47,13 +47,11 @@ class ShardedRunner:
         self.setting, self.ranks = setting, ranks
         sharded = setting.split(call, ranks.size, backward=backward)
         self.exchanges = [
-            (each, runner_for(each.shares, device), runner_for(each.merge, device))
-            for each in sharded.exchanges
+            (each, prepare(each.shares), prepare(each.merge)) for each in sharded.exchanges
         ]
-        self.finish = runner_for(sharded.finish, device)
+        self.finish = prepare(sharded.finish)
         self.packed = self.finish.packed
-        # Reading a count on any other device would make the host wait for it.
-        self.counts = sharded.counts if device.type == "cpu" else {}
+        self.counts = sharded.counts
         # PyTorch 2.13 renamed it.
         self.gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -71,6 +69,7 @@ class ShardedRunner:
             self.gather(rows, row, group=_resolve(self.ranks.group))
             keep({name: rows[offset:] for name, offset in exchange.columns.items()})
             keep(merge(values, places))
-        if self.counts:
+        # Reading a count on any other device would make the host wait for it.
+        if self.counts and all(values[name].is_cpu for name in self.counts.values()):
             self.setting.check_counts({n: float(values[name]) for n, name in self.counts.items()})
         return self.finish(values, places)

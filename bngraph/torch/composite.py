@@ -13,6 +13,8 @@ from torch import Tensor
 
 from bngraph.autodiff import backward_of
 from bngraph.autodiff.slopes import is_differentiable
+from bngraph.backends.operations.evaluation import Space, TensorTape
+from bngraph.backends.operations.runner import view_of
 from bngraph.graph.node import ZERO, Node, apply, const, input_node, rebuild, substitute, walk
 from bngraph.graph.patterns import Pattern
 from bngraph.graph.selection import negation
@@ -21,8 +23,6 @@ from bngraph.schedule.arrays import Storage, dims_of
 from bngraph.schedule.hoisting import hoist
 from bngraph.schedule.passes import Passes
 from bngraph.schedule.setting import Setting
-from bngraph.torch.evaluation import Space, TensorTape
-from bngraph.torch.runners import view_of
 
 
 def _moving(roots: Iterable[Node], sources: Iterable[Node]) -> set[Node]:

@@ -136,6 +136,6 @@ class _Overwrite(torch.autograd.Function):
 def _overwrite(target: Tensor, value: Tensor) -> None:
     transforms = {each.key() for each in get_interpreter_stack() or ()}
     if transforms & {TransformType.Grad, TransformType.Jvp}:
-        _Overwrite.apply(target.detach(), value.detach())  # type: ignore[no-untyped-call]
+        _Overwrite.apply(target.detach(), value.detach())
     else:
         target.copy_(value.detach())

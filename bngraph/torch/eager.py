@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from bngraph.support.memo import remember
 from bngraph.torch import composite
 from bngraph.torch.collectives import ranks_of
 from bngraph.torch.modes import Mode
-from bngraph.torch.prepared import Described, Forward, describe, refuse_when_sharded, remember
+from bngraph.torch.prepared import Described, Forward, describe, refuse_when_sharded
 
 
 def transformed() -> bool:
@@ -51,7 +52,7 @@ class Bngraph(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         forward, floats = ctx.state
-        case, packed = forward.case, forward.runner.packed
+        case, packed = forward.case, forward.ready.runner.packed
         names, values = case.backward_names, ctx.saved_tensors + floats + cotangents
         if not (torch.is_grad_enabled() or transformed()) and (
             given := describe(zip(names, values, strict=True))

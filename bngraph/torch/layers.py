@@ -8,11 +8,11 @@ from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from bngraph.backends.operations.evaluation import widest_dtype
 from bngraph.errors import ArrayError, OptionError, ShapeError
 from bngraph.torch import functional
 from bngraph.torch.collectives import group_to_sync
 from bngraph.torch.dispatch import exporting, run
-from bngraph.torch.evaluation import widest_dtype
 from bngraph.torch.stock_calls import BATCH_NORM, autocast, laid_out, ordinary_batch_norm
 from bngraph.torch.subclassing import ORIGINALS, Converted
 

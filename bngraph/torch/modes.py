@@ -90,7 +90,5 @@ def _digest(trace: Trace, *options: object) -> str:
 @cache
 def _compiler_digest() -> str:
     """PyTorch keeps compiled graphs on disk, and another bngraph may save other values in them."""
-    package = Path(__file__).parents[1]
-    parts = ("graph", "prover", "autodiff", "schedule", "torch")
-    files = (file for part in parts for file in sorted((package / part).glob("*.py")))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -15,8 +15,10 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
+from bngraph.backends.operations.runner import allocate
 from bngraph.errors import ArrayError, BackendError
 from bngraph.schedule.arrays import ITEM_BYTES, Form
+from bngraph.support.memo import remember
 from bngraph.torch import composite
 from bngraph.torch.checkpointing import may_be_checkpointed, never_recomputed, recomputed_state
 from bngraph.torch.collectives import ranks_of
@@ -29,9 +31,7 @@ from bngraph.torch.prepared import (
     describe,
     forms_of,
     refuse_when_sharded,
-    remember,
 )
-from bngraph.torch.runners import allocate
 
 _DTYPES = list(ITEM_BYTES)
 _ABSENT = -1

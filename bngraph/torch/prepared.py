@@ -1,34 +1,33 @@
 """All that a call needs, worked out by the first call with the same shapes, strides and dtypes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from bngraph.backends.execution import Runner, WriteGuard
-from bngraph.backends.libraries.pytorch import TORCH_CPU
+from bngraph.backends.interface import Library, Runner
+from bngraph.backends.libraries.pytorch import layer_library
+from bngraph.backends.operations.runner import form_of
+from bngraph.backends.table import use_backend
 from bngraph.errors import ArrayError, BackendError, OptionError
+from bngraph.runtime.specialization import Specialization
 from bngraph.schedule.arrays import (
     FLOATS,
     VECTOR_BYTES,
     Call,
     Form,
     Storage,
-    contiguous,
-    storage_of,
 )
 from bngraph.schedule.sharding_setting import ShardedSetting
+from bngraph.support.memo import remember
 from bngraph.torch import composite
 from bngraph.torch.collectives import Ranks, ShardedRunner
 from bngraph.torch.modes import Mode
-from bngraph.torch.runners import form_of, runner_for
 
 PLAIN_TENSORS = (Tensor, Parameter)
-_REMEMBERED_CALLS = 512
-_Prepared = TypeVar("_Prepared")
 
 
 # A call's values, less those that are `None`; its tensors' addresses; and a key, which is equal
@@ -39,7 +38,7 @@ Described: TypeAlias = tuple[dict[str, Any], dict[str, int], tuple[Any, ...]]
 def describe(arguments: Iterable[tuple[str, Any]]) -> Described | None:
     """`None` unless every tensor is an ordinary one, with memory of its own."""
     values, addresses = {}, {}
-    key: list[Any] = []
+    key: list[Any] = [use_backend.chosen]
     for name, value in arguments:
         kind = type(value)
         if kind is Parameter or kind is Tensor:
@@ -57,12 +56,6 @@ def describe(arguments: Iterable[tuple[str, Any]]) -> Described | None:
             return None
         values[name] = value
     return values, addresses, tuple(key)
-
-
-def remember(cache: dict[Any, _Prepared], key: Any, prepared: _Prepared) -> _Prepared:
-    if len(cache) >= _REMEMBERED_CALLS:
-        cache.clear()
-    return cache.setdefault(key, prepared)
 
 
 def forms_of(values: Mapping[str, Any]) -> dict[str, Form]:
@@ -103,8 +96,8 @@ def refuse_when_sharded(ranks: object, what: str) -> None:
         )
 
 
-class Case:
-    """One mode at the forms of its inputs, which may be symbolic until a runner is asked for."""
+class Case(Specialization):
+    """Adds what autograd needs: the tensors to keep, and the ranks to meet."""
 
     def __init__(
         self,
@@ -115,7 +108,7 @@ class Case:
         ranks: Ranks | None,
     ) -> None:
         self.mode, self.device, self.ranks = mode, device, ranks
-        self.setting = mode.setting(forms, lengths, ranks is not None)
+        super().__init__(mode.setting(forms, lengths, ranks is not None))
         passes, trace = self.setting.passes, mode.trace
         self.outputs = tuple(passes.output_names.values())
         self.cotangents = tuple(node.attr for node in trace.cotangents.values())
@@ -125,52 +118,24 @@ class Case:
         self.copied = tuple(name for name in again if mode.names.index(name) in mode.state_slots)
         self.floats = tuple(trace.floats)
         self.backward_names = self.kept + self.floats + self.cotangents
-        self._backwards: dict[Any, tuple[Runner, list[str]]] = {}
 
-    def new_state(self, name: str) -> str:
-        return f"#new_{name}"
-
-    def forward_call(
-        self, forms: Mapping[str, Form], addresses: Mapping[str, int], saving: bool, pure: bool
-    ) -> Call:
-        """A `pure` call overwrites nothing and packs no mask, so its forms need no plan."""
-        call = self.setting.forward(forms, addresses, saving, pack=not pure)
-        if not pure:
-            return call
-        results, storage, allocated = [], dict(call.storage), dict(call.forms)
-        for result in call.program.results:
-            if result.name in call.program.given:
-                old, new = forms[result.name], self.new_state(result.name)
-                allocated[new] = contiguous(old.shape, old.dtype)
-                pattern = self.setting.patterns[result.name]
-                storage[new] = storage_of(allocated[new], pattern, call.lengths)
-                result = replace(result, name=new)
-            results.append(result)
-        program = replace(call.program, results=tuple(results))
-        return replace(call, program=program, storage=storage, forms=allocated)
-
-    def runner(self, call: Call, *, backward: bool) -> Runner:
+    def runner(self, call: Call, library: Library, *, backward: bool) -> Runner:
+        make = partial(super().runner, library=library, backward=backward)
         if self.ranks and isinstance(self.setting, ShardedSetting):
-            return ShardedRunner(self.setting, call, self.device, self.ranks, backward=backward)
-        return runner_for(call, self.device)
+            return ShardedRunner(self.setting, call, make, self.ranks, backward=backward)
+        return make(call)
 
     def gradients(
         self, wrt: tuple[str, ...], given: Described, packed: Mapping[str, Storage]
     ) -> list[Tensor]:
         values, addresses, key = given
-        runner, names = self._backwards.get((wrt, key)) or remember(
-            self._backwards, (wrt, key), self._prepare_backward(wrt, given, packed)
-        )
-        results = runner(values, addresses)
-        return [results[name] for name in names]
-
-    def _prepare_backward(
-        self, wrt: tuple[str, ...], given: Described, packed: Mapping[str, Storage]
-    ) -> tuple[Runner, list[str]]:
-        values, addresses, _ = given
-        call = self.setting.backward(wrt, self.backward_forms(values), addresses, packed)
-        names = [self.setting.passes.gradient_names[name] for name in wrt]
-        return self.runner(call, backward=True), names
+        ready = self.backwards.get((wrt, key))
+        if ready is None:
+            forms, library = self.backward_forms(values), layer_library(self.device)
+            ready = self.backward(library, wrt, forms, addresses, packed)
+            remember(self.backwards, (wrt, key), ready)
+        results, names = ready(values, addresses), self.setting.passes.gradient_names
+        return [results[names[name]] for name in wrt]
 
     def backward_forms(self, values: Mapping[str, Any]) -> dict[str, Form]:
         read = {*self.setting.passes.saved, *self.cotangents}
@@ -196,17 +161,13 @@ class Forward:
         gradients = case.setting.passes.gradient_names
         self.wrt = tuple(name for name in gradients if saving and values[name].requires_grad)
         self.saving = saving if pure else bool(self.wrt)
-        call = case.forward_call(forms, addresses, self.saving, pure)
-        self.runner = case.runner(call, backward=False)
-        written = () if pure else case.setting.passes.updates
-        self.guard = WriteGuard({name: name for name in written}, forms) if written else None
+        library = layer_library(case.device)
+        self.ready = case.forward(library, forms, addresses, saving=self.saving, pure=pure)
 
     def __call__(self, values: dict[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
         """Returns `values` with the results added."""
-        if self.guard:
-            self.guard.check(TORCH_CPU, values, addresses)
         if self.saving and self.case.copied:
             copies = {name: values[name].clone() for name in self.case.copied}
-            return values | self.runner(values, addresses) | copies
-        values |= self.runner(values, addresses)
+            return values | self.ready(values, addresses) | copies
+        values |= self.ready(values, addresses)
         return values

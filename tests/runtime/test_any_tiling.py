@@ -10,10 +10,10 @@ import pytest
 import bngraph as bg
 from bngraph import rules
 from bngraph.backends.cuda import runner
+from bngraph.backends.cuda.planner import plan as planner
 from bngraph.backends.cuda.planner.traffic import launch_traffic
 from bngraph.backends.emulator import TINY, Emulator
 from bngraph.backends.libraries import numpy_dtype
-from bngraph.schedule import plan as planner
 from tests import references
 
 # Rule, shape with the channels second, whether they go last, dtype, axis sizes.

@@ -5,16 +5,17 @@ from unittest import mock
 
 import torch
 
-from bngraph.backends.execution import prepare
 from bngraph.backends.libraries import named_library
 from bngraph.backends.libraries.pytorch import TORCH_CPU
-from bngraph.torch import modes, runners
+from bngraph.backends.table import prepare
+from bngraph.runtime import specialization
+from bngraph.torch import modes
 
 
 class EmulatedRunner:
     """The emulator checks every access against its own arrays, so tensors are copied in and out."""
 
-    def __init__(self, call, device):
+    def __init__(self, call, library, chosen):
         self.call, self.emulator = call, named_library("emulator")
         self.kernels = prepare(call, self.emulator)
         self.packed = self.kernels.packed
@@ -55,7 +56,7 @@ def emulated_kernels():
     emulator.reset_traffic()
     forget_prepared_calls()
     try:
-        with mock.patch.dict(runners.KERNEL_RUNNERS, cpu=EmulatedRunner):
+        with mock.patch.object(specialization, "prepare", EmulatedRunner):
             yield emulator.launches
     finally:
         forget_prepared_calls()

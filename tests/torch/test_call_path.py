@@ -12,7 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import bngraph.torch as bt
-from bngraph.torch import collectives, layers, runners
+from bngraph.backends.libraries.pytorch import layer_library
+from bngraph.torch import collectives, layers, prepared
 from tests.backends.cuda import mock_cuda
 from tests.torch import models
 from tests.torch.comparing import assert_same_steps, pair, rand, step
@@ -58,8 +59,7 @@ def test_half_data_with_float32_parameters(any_device):
 def mock_card(monkeypatch):
     """The real CUDA path, from CuPy down to a mock driver whose memory CPU tensors can use."""
     pytest.importorskip("cupy")
-    on_card = runners.KERNEL_RUNNERS["cuda"]
-    monkeypatch.setitem(runners.KERNEL_RUNNERS, "cpu", lambda call, _: on_card(call, CARD))
+    monkeypatch.setattr(prepared, "layer_library", lambda _: layer_library.__wrapped__(CARD))
     forget_prepared_calls()
     yield from mock_cuda.install(monkeypatch)
     forget_prepared_calls()

@@ -30,6 +30,11 @@ _FILLER = 0x3C
 _FLUSHES = 8
 
 
+def tuned_runner(call: Call, library: Library) -> KernelRunner:
+    assert library.gpu is not None
+    return KernelRunner(call, library, library.gpu, tuned_plan(call, library))
+
+
 def tuned_plan(call: Call, library: Library) -> Plan | None:
     """`None` leaves the choice to the cost model."""
     if os.environ.get("BNGRAPH_AUTOTUNE", "0") in ("", "0") or not isinstance(library, CardLibrary):

@@ -25,9 +25,9 @@ _NO_MEMORY = (
 )
 
 
-class _Tensors:
+class TensorLibrary:
     name: str
-    _device: torch.device
+    device: torch.device
 
     def form(self, array: torch.Tensor) -> Form:
         if array.layout is not torch.strided or array.is_nested:
@@ -54,7 +54,7 @@ class _Tensors:
     def empty(self, form: Form) -> torch.Tensor:
         try:
             return torch.empty_strided(
-                form.shape, form.strides, dtype=_DTYPES[form.dtype], device=self._device
+                form.shape, form.strides, dtype=_DTYPES[form.dtype], device=self.device
             )
         except RuntimeError as error:
             # The CPU's allocator raises no type of its own.
@@ -63,9 +63,9 @@ class _Tensors:
             raise
 
 
-class TorchCpuLibrary(_Tensors, HostLibrary):
+class TorchCpuLibrary(TensorLibrary, HostLibrary):
     name = "PyTorch on cpu"
-    _device = torch.device("cpu")
+    device = torch.device("cpu")
 
     def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
         self.address(array)
@@ -82,12 +82,12 @@ class TorchCpuLibrary(_Tensors, HostLibrary):
         return torch.from_numpy(array)
 
 
-class TorchCudaLibrary(_Tensors, CardLibrary):
+class TorchCudaLibrary(TensorLibrary, CardLibrary):
     """Allocates through PyTorch, whose allocator knows its streams and its graphs' pools."""
 
     def __init__(self, index: int) -> None:
         super().__init__("PyTorch", index)
-        self._device = torch.device("cuda", index)
+        self.device = torch.device("cuda", index)
 
     def stream(self) -> int:
         # Inductor's and Triton's way: `torch.cuda.current_stream` builds an object on each call.
@@ -119,3 +119,30 @@ def library_of_tensor(tensor: torch.Tensor) -> Library:
     if tensor.is_cpu:
         return TORCH_CPU
     raise ArrayError(f"it is on the device {tensor.device}: move it to the CPU or a CUDA device")
+
+
+class _LayerAllocator(TorchCudaLibrary):
+    """Lets `torch.OutOfMemoryError` through, which training loops catch to shrink their batch."""
+
+    def empty(self, form: Form) -> torch.Tensor:
+        shape, strides, dtype = form
+        return torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=self.device)
+
+    def address(self, array: torch.Tensor) -> int:
+        return array.data_ptr()
+
+
+class _OtherDevice(TensorLibrary):
+    gpu = None
+
+    def __init__(self, device: torch.device) -> None:
+        self.name, self.device = f"PyTorch on {device}", device
+
+
+@cache
+def layer_library(device: torch.device) -> Any:
+    """The library of a layer's tensors, which may be on any device."""
+    # AMD's GPUs call themselves "cuda" too.
+    if device.type == "cuda" and not torch.version.hip:
+        return _LayerAllocator(device.index)
+    return TORCH_CPU if device.type == "cpu" else _OtherDevice(device)

@@ -1,15 +1,14 @@
-"""What runs a call on tensors: generated kernels on CUDA, and PyTorch operations elsewhere."""
+"""Runs a call as PyTorch operations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bngraph.backends.execution import Runner, prepare
-from bngraph.backends.libraries.pytorch import TorchCudaLibrary
+from bngraph.backends.libraries.pytorch import TensorLibrary
+from bngraph.backends.operations.evaluation import Space, TensorTape, widest_dtype
 from bngraph.schedule.arrays import Call, Form, Storage
-from bngraph.torch.evaluation import Space, TensorTape, widest_dtype
 
 
 def form_of(tensor: Tensor) -> Form:
@@ -36,10 +35,10 @@ def view_of(storage: Storage, space: Space) -> tuple[list[int], list[int]]:
 class OperationsRunner:
     """A call as PyTorch operations, outside autograd."""
 
-    def __init__(self, call: Call, device: torch.device) -> None:
-        self.call, self.device = call, device
+    def __init__(self, call: Call, library: TensorLibrary) -> None:
+        self.call, self.device = call, library.device
         self.packed: dict[str, Storage] = {}
-        self.space = Space(call.lengths, call.dtype, device)
+        self.space = Space(call.lengths, call.dtype, self.device)
         self.views = {name: view_of(each, self.space) for name, each in call.storage.items()}
         program = call.program
         self.tape = TensorTape(
@@ -59,7 +58,8 @@ class OperationsRunner:
 
     def __call__(self, given: Mapping[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
         known = {node: self._load(name, given[name]) for name, node in self.read.items()}
-        values = self.tape(known, self.space, reuse=True)
+        with torch.no_grad():
+            values = self.tape(known, self.space, reuse=True)
         results, overwrites = {}, []
         for result, value in zip(self.call.program.results, values, strict=True):
             name = result.name
@@ -99,28 +99,3 @@ class OperationsRunner:
         view = target.as_strided(*self.views[name])
         view.copy_(value) if isinstance(value, Tensor) else view.fill_(value)
         return target
-
-
-class _Allocator(TorchCudaLibrary):
-    """Lets `torch.OutOfMemoryError` through, which training loops catch to shrink their batch."""
-
-    def empty(self, form: Form) -> Tensor:
-        shape, strides, dtype = form
-        return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=self._device)
-
-    def address(self, array: Tensor) -> int:
-        return array.data_ptr()
-
-
-def _kernel_runner(call: Call, device: torch.device) -> Runner:
-    return prepare(call, _Allocator(device.index))
-
-
-# The device types that have kernels. AMD's GPUs call themselves "cuda" too.
-KERNEL_RUNNERS: dict[str, Callable[[Call, torch.device], Runner]] = (
-    {} if torch.version.hip else {"cuda": _kernel_runner}
-)
-
-
-def runner_for(call: Call, device: torch.device) -> Runner:
-    return KERNEL_RUNNERS.get(device.type, OperationsRunner)(call, device)

@@ -1,0 +1,1 @@
+"""The one call path, from arrays to a prepared runner, which every binding shares."""

@@ -1,0 +1,16 @@
+"""A dictionary of bounded size, for lookups on a hot path."""
+
+import threading
+from typing import Any, TypeVar
+
+_Kept = TypeVar("_Kept")
+_MOST_ENTRIES = 512
+_lock = threading.Lock()
+
+
+def remember(memo: dict[Any, _Kept], key: Any, value: _Kept) -> _Kept:
+    """Adds an entry, in place of the oldest if the memo is full."""
+    with _lock:
+        if len(memo) >= _MOST_ENTRIES:
+            del memo[next(iter(memo))]
+        return memo.setdefault(key, value)
