@@ -7,21 +7,13 @@ from typing import Any, NamedTuple, Protocol
 from bngraph.graph.binding import Binding
 from bngraph.graph.evaluation import evaluate
 from bngraph.graph.node import Node
-from bngraph.graph.patterns import Pattern
 from bngraph.schedule.arrays import dims_of
 
 # These take a Python number on either side.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "pow")},
+    **{op: getattr(operator, op) for op in ("gt", "ge", "eq", "ne")},
     "div": operator.truediv,
-    "neg": operator.neg,
-    "pow": operator.pow,
-    "gt": operator.gt,
-    "ge": operator.ge,
-    "eq": operator.eq,
-    "ne": operator.ne,
 }
 _LOGIC: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
@@ -31,7 +23,7 @@ _LOGIC: dict[str, Callable[..., Any]] = {
 
 
 class Framework(Protocol):
-    """`functions` has every other primitive, and `sum` and `max`, which keep their dimensions."""
+    """`functions` has the other primitives, the reductions, and `permute` and `spread`."""
 
     @property
     def functions(self) -> Mapping[str, Callable[..., Any]]: ...
@@ -39,26 +31,11 @@ class Framework(Protocol):
     def real(self, value: Any) -> Any:
         """An array, or a number as a 0-d array, in the dtype of the arithmetic."""
 
-    def permute(self, array: Any, order: tuple[int, ...]) -> Any: ...
-
-    def spread(self, array: Any, shape: tuple[int, ...]) -> Any: ...
-
 
 class Values(NamedTuple):
     outputs: list[Any]
     updates: list[Any]
     statistics: list[Any]
-
-
-class _Placement(NamedTuple):
-    """Between an array's own dimensions, and one dimension for each of the rule's."""
-
-    shape: tuple[int, ...]
-    split: tuple[int, ...]
-    inward: tuple[int, ...]
-    outward: tuple[int, ...]
-    broadcast: tuple[int, ...]
-    squeezed: tuple[int, ...]
 
 
 class _Step(NamedTuple):
@@ -77,7 +54,7 @@ class Composite:
     def __init__(self, binding: Binding, floats: Mapping[str, float], framework: Framework) -> None:
         trace = binding.trace
         self._framework = framework
-        self._binding, self._dims = binding, dims_of(list(binding.lengths), binding.lengths)
+        self._dims = dims_of(list(binding.lengths), binding.lengths)
         inputs = list(trace.inputs.values())
         varying = set(inputs)
         for node in trace.nodes:
@@ -90,13 +67,14 @@ class Composite:
         slots = {node: slot for slot, node in enumerate([*inputs, *fixed, *computed])}
         self._steps = [self._step(node, slots) for node in computed]
         declared = {name: each.pattern for name, each in trace.signature.inputs.items()}
-        self._inputs = [self._place(pattern) for pattern in declared.values()]
+        self._inputs = [binding.placement(pattern) for pattern in declared.values()]
         self._masks = [node.boolean for node in inputs]
         self._outputs = [
-            (slots[node], self._place(trace.pattern_of(node))) for node in trace.outputs.values()
+            (slots[node], binding.placement(trace.pattern_of(node)))
+            for node in trace.outputs.values()
         ]
         self._updates = [
-            (slots[node], self._place(declared[name])) for name, node in trace.updates.items()
+            (slots[node], binding.placement(declared[name])) for name, node in trace.updates.items()
         ]
 
     def _step(self, node: Node, slots: Mapping[Node, int]) -> _Step:
@@ -106,25 +84,13 @@ class Composite:
         operands = tuple(slots[arg] for arg in node.args)
         return _Step(node.op, operands, tuple(arg.boolean for arg in node.args), reduced)
 
-    def _place(self, pattern: Pattern) -> _Placement:
-        lengths = self._binding.lengths
-        own = dims_of(pattern.axes, lengths)
-        ordered = [dim for dim in self._dims if dim in own]
-        return _Placement(
-            shape=self._binding.shape(pattern),
-            split=tuple(lengths[axis][i] for axis, i in own),
-            inward=tuple(own.index(dim) for dim in ordered),
-            outward=tuple(ordered.index(dim) for dim in own),
-            broadcast=tuple(lengths[a][i] if (a, i) in own else 1 for a, i in self._dims),
-            squeezed=tuple(lengths[axis][i] for axis, i in ordered),
-        )
-
     def __call__(
         self, arrays: Sequence[Any], pin: Callable[[int, Any], Any] | None = None
     ) -> Values:
         """`pin` may replace the value of each reduction, which it is given with its number."""
-        values = [self._enter(*each) for each in zip(arrays, self._inputs, strict=True)]
-        real = self._framework.real
+        real, functions = self._framework.real, self._framework.functions
+        views = functions["permute"], functions["spread"]
+        values = [at.enter(each, views[0]) for each, at in zip(arrays, self._inputs, strict=True)]
         values = [
             each if mask else real(each) for each, mask in zip(values, self._masks, strict=True)
         ]
@@ -136,18 +102,9 @@ class Composite:
                 value = pin(len(statistics), value) if pin else value
                 statistics.append(value)
             values.append(value)
-        outputs = [self._leave(values[slot], place) for slot, place in self._outputs]
-        updates = [self._leave(values[slot], place) for slot, place in self._updates]
+        outputs = [place.leave(real(values[slot]), *views) for slot, place in self._outputs]
+        updates = [place.leave(real(values[slot]), *views) for slot, place in self._updates]
         return Values(outputs, updates, statistics)
-
-    def _enter(self, array: Any, place: _Placement) -> Any:
-        ordered = self._framework.permute(array.reshape(place.split), place.inward)
-        return ordered.reshape(place.broadcast)
-
-    def _leave(self, value: Any, place: _Placement) -> Any:
-        framework = self._framework
-        whole = framework.spread(framework.real(value), place.broadcast)
-        return framework.permute(whole.reshape(place.squeezed), place.outward).reshape(place.shape)
 
     def _apply(self, step: _Step, operands: list[Any]) -> Any:
         real, functions = self._framework.real, self._framework.functions

@@ -20,6 +20,7 @@ from bngraph.graph.node import (
     size,
     walk,
 )
+from bngraph.graph.placement import place
 
 # `()` is a dimension of length one, and `("h", "w")` is two axes that were merged.
 Dim: TypeAlias = tuple[str, ...]
@@ -46,20 +47,11 @@ def shape_of(dims: Dims, sizes: Sizes) -> tuple[int, ...]:
 
 def to_dims(array: Array, dims: Dims, sizes: Sizes) -> Array:
     """A dense copy, in the shape of `dims`, of an array that has one dimension per axis."""
-    own = flat(dims)
-    present = [axis for axis in sizes if axis in own]
-    spread = np.broadcast_to(array, [n if axis in own else 1 for axis, n in sizes.items()])
-    ordered = spread.reshape([sizes[axis] for axis in present]).transpose(
-        [present.index(axis) for axis in own]
-    )
-    return ordered.copy().reshape(shape_of(dims, sizes))
+    return np.array(place(flat(dims), sizes, shape_of(dims, sizes)).leave(array), order="C")
 
 
 def from_dims(array: Array, dims: Dims, sizes: Sizes) -> Array:
-    own = flat(dims)
-    split = np.reshape(array, [sizes[axis] for axis in own])
-    ordered = split.transpose([own.index(axis) for axis in sizes if axis in own])
-    return ordered.reshape([n if axis in own else 1 for axis, n in sizes.items()])
+    return np.asarray(place(flat(dims), sizes).enter(np.asarray(array)))
 
 
 def exact(number: float) -> Fraction:

@@ -12,6 +12,7 @@ from bngraph.errors import OptionError, ShapeError
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import Node, walk
 from bngraph.graph.patterns import Item, Layout, Pattern, is_run, item_text
+from bngraph.graph.placement import Placement, place
 from bngraph.graph.trace import Trace
 
 Shape: TypeAlias = tuple[int, ...]
@@ -49,19 +50,17 @@ class Binding:
 
     def to_axes(self, array: Array, pattern: Pattern) -> Array:
         """An array as `evaluate` takes it: one dimension per axis of the rule."""
-        own = pattern.axes
-        split = np.reshape(array, [self.sizes[axis] for axis in own])
-        ordered = split.transpose([own.index(axis) for axis in self.sizes if axis in own])
-        return ordered.reshape([size if axis in own else 1 for axis, size in self.sizes.items()])
+        return np.asarray(place(pattern.axes, self.sizes).enter(np.asarray(array)))
 
     def from_axes(self, array: Array, pattern: Pattern) -> Array:
         """The inverse of `to_axes`. It also spreads the array over axes that it lacks."""
-        present = [axis for axis in self.sizes if axis in pattern.axes]
-        spread = np.broadcast_to(
-            array, [size if axis in present else 1 for axis, size in self.sizes.items()]
-        ).reshape([self.sizes[axis] for axis in present])
-        ordered = spread.transpose([present.index(axis) for axis in pattern.axes])
-        return ordered.reshape(self.shape(pattern))
+        return np.asarray(place(pattern.axes, self.sizes, self.shape(pattern)).leave(array))
+
+    def placement(self, pattern: Pattern) -> Placement:
+        """Like `to_axes` and `from_axes`, but the dimensions of a run stay apart."""
+        sizes = {(axis, i): n for axis, each in self.lengths.items() for i, n in enumerate(each)}
+        own = [dim for axis in pattern.axes for dim in sizes if dim[0] == axis]
+        return place(own, sizes, self.shape(pattern))
 
     def check_requirements(self) -> None:
         for requirement in self.trace.requirements:

@@ -16,10 +16,10 @@ from bngraph.autodiff.slopes import is_differentiable
 from bngraph.backends.operations.evaluation import Space, TensorTape
 from bngraph.backends.operations.runner import view_of
 from bngraph.graph.node import ZERO, Node, apply, const, input_node, rebuild, substitute, walk
-from bngraph.graph.patterns import Pattern
+from bngraph.graph.placement import Placement
 from bngraph.graph.selection import negation
 from bngraph.graph.trace import Trace
-from bngraph.schedule.arrays import Storage, dims_of
+from bngraph.schedule.arrays import Storage
 from bngraph.schedule.hoisting import hoist
 from bngraph.schedule.passes import Passes
 from bngraph.schedule.setting import Setting
@@ -87,7 +87,7 @@ def _forward_tape(passes: Passes, updated: tuple[str, ...]) -> tuple[TensorTape,
 
 def forward(setting: Setting, given: Mapping[str, Any]) -> tuple[list[Tensor], dict[str, Tensor]]:
     """The outputs, and the new value of each state. Nothing is overwritten."""
-    passes, patterns = setting.passes, setting.patterns
+    passes, patterns, binding = setting.passes, setting.patterns, setting.binding
     updated = tuple(name for name in setting.binding.live_updates if name in given)
     tape, inputs = _forward_tape(passes, updated)
     space = _space(setting, given[setting.trace.signature.first.name])
@@ -95,7 +95,7 @@ def forward(setting: Setting, given: Mapping[str, Any]) -> tuple[list[Tensor], d
     # Autograd may save state, and the update would then change it.
     copies = {n: given[n].clone() for n in given if n in declared and declared[n].role == "state"}
     known = {
-        node: _to_dims(copies.get(name, given[name]), patterns[name], space)
+        node: _to_dims(copies.get(name, given[name]), binding.placement(patterns[name]), space)
         for name, node in inputs.items()
     }
     names = [*passes.output_names.values(), *updated]
@@ -157,7 +157,7 @@ def backward(
     known = {
         node: _unpacked(given[name], packed[name], space)
         if name in packed
-        else _to_dims(given[name], setting.patterns[name], space)
+        else _to_dims(given[name], setting.binding.placement(setting.patterns[name]), space)
         for name, node in inputs.items()
     }
     return [
@@ -170,28 +170,20 @@ def _space(setting: Setting, tensor: Tensor) -> Space:
     return Space(setting.binding.lengths, setting.dtype, tensor.device)
 
 
-def _to_dims(value: Any, pattern: Pattern, space: Space) -> Any:
+def _to_dims(value: Any, placement: Placement, space: Space) -> Any:
     if not isinstance(value, Tensor):
         return float(value)
-    own = dims_of(pattern.axes, space.lengths)
-    split = value.reshape([space.lengths[axis][i] for axis, i in own])
-    ordered = split.permute([own.index(dim) for dim in space.dims if dim in own])
-    aligned = ordered.reshape(space.shape(pattern.axes))
+    aligned: Tensor = placement.enter(value, torch.permute)
     narrow = value.is_floating_point() and value.itemsize < space.element.itemsize
     return aligned.to(space.element) if narrow else aligned
 
 
 def _from_dims(value: Any, name: str, dtype: torch.dtype, setting: Setting, space: Space) -> Tensor:
-    pattern = setting.patterns[name]
-    own = dims_of(pattern.axes, space.lengths)
-    present = [dim for dim in space.dims if dim in own]
     tensor = value if isinstance(value, Tensor) else space.tensor(value, dtype)
-    spread = tensor.expand(space.shape(pattern.axes))
-    ordered = spread.reshape([space.lengths[axis][i] for axis, i in present]).permute(
-        [present.index(dim) for dim in own]
-    )
+    placement = setting.binding.placement(setting.patterns[name])
+    placed: Tensor = placement.leave(tensor, torch.permute, Tensor.expand)
     # A copy, so that what follows may work in place on a value that autograd has saved.
-    return ordered.reshape(setting.binding.shape(pattern)).to(dtype, copy=True)
+    return placed.to(dtype, copy=True)
 
 
 def _unpacked(packed: Tensor, storage: Storage, space: Space) -> Tensor:

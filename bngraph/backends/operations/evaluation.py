@@ -43,7 +43,7 @@ _WITH_NUMBERS: dict[str, Callable[..., Any]] = {
     **_ARITHMETIC,
     **{op: getattr(operator, op) for op in ("pow", "gt", "ge", "eq", "ne")},
 }
-_TENSORS_ONLY: dict[str, Callable[..., Any]] = {
+TENSORS_ONLY: dict[str, Callable[..., Any]] = {
     **{op: getattr(torch, op) for op in ("neg", *STANDARD, "rsqrt", "erf")},
     **{op: getattr(torch, op) for op in ("sigmoid", "abs", "relu", "maximum", "minimum", "where")},
     "norm_root": _norm_root,
@@ -139,12 +139,12 @@ def _apply(
     truths = _TRUTH_OPERANDS.get(op, 0)
     cast = [
         space.tensor(each, torch.bool if position < truths else dtype)
-        if isinstance(each, Tensor) or op in _TENSORS_ONLY
+        if isinstance(each, Tensor) or op in TENSORS_ONLY
         else each
         for position, each in enumerate(operands)
     ]
     if op not in _ARITHMETIC:
-        return (_WITH_NUMBERS.get(op) or _TENSORS_ONLY[op])(*cast)
+        return (_WITH_NUMBERS.get(op) or TENSORS_ONLY[op])(*cast)
     out = next((each for each in scratch or () if getattr(each, "dtype", None) is dtype), None)
     result = _ARITHMETIC[op](*cast) if out is None else _ARITHMETIC[op](*cast, out=out)
     if op == "sub" and dtype is not space.wide and getattr(operands[1], "dtype", 0) is space.wide:
