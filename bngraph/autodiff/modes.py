@@ -7,6 +7,7 @@ from bngraph.errors import RuleError
 from bngraph.graph.definition import Rule
 from bngraph.graph.signature import SwitchValue
 from bngraph.graph.trace import Trace
+from bngraph.support.clauses import shortest_clauses
 
 Setting: TypeAlias = Mapping[str, SwitchValue]
 
@@ -31,21 +32,11 @@ def conditions(
     group: Sequence[Setting], every: Sequence[Setting], kept: Container[str] = ()
 ) -> list[str]:
     """Alternatives that pick `group` out of `every`, without the switches that do not matter."""
-    cases: list[Setting] = []
-    for setting in group:
-        if any(_agrees(setting, case) for case in cases):
-            continue
-        for name in reversed(list(setting)):
-            wider = {other: value for other, value in setting.items() if other != name}
-            if name not in kept and all(s in group for s in every if _agrees(s, wider)):
-                setting = wider
-        cases.append(setting)
+    rivals = [set(setting.items()) for setting in every if setting not in group]
+    named = [item for setting in group for item in setting.items() if item[0] in kept]
+    cases = [dict(c) for c in shortest_clauses((list(s.items()) for s in group), rivals, named)]
     return [_text(case) if len(cases) == 1 else f"({_text(case)})" for case in cases]
 
 
 def _text(setting: Setting) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in setting.items())
-
-
-def _agrees(setting: Setting, case: Setting) -> bool:
-    return case.items() <= setting.items()

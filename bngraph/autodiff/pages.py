@@ -38,10 +38,6 @@ def text_lines(block: Block) -> list[tuple[str, str]]:
     return _sides(block, TextPrinter(block.labels, block.axes))
 
 
-def latex_lines(block: Block) -> list[tuple[str, str]]:
-    return _sides(block, LatexPrinter(block.labels, block.axes))
-
-
 def _sides(block: Block, printer: TextPrinter) -> list[tuple[str, str]]:
     sides = []
     for left, right in block.equations:
@@ -74,7 +70,8 @@ def as_latex(pages: Sequence[Page], *, notebook: bool = False) -> str:
 
 
 def _rows(block: Block) -> list[str]:
-    return [f"{left} &= {right}" for left, right in latex_lines(block)]
+    sides = _sides(block, LatexPrinter(block.labels, block.axes))
+    return [f"{left} &= {right}" for left, right in sides]
 
 
 def _latex_page(page: Page) -> str:

@@ -1,12 +1,15 @@
-"""What a check found, as data. `wording` turns it into text."""
+"""What a check found, as data and as text."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import StrEnum
 from math import isfinite
 from typing import Any
 
 import numpy as np
+
+_SHOWN_ELEMENTS = 24
 
 
 class Verdict(StrEnum):
@@ -88,9 +91,47 @@ class Report(Record):
         raise TypeError("a report is not true or false: compare its .verdict")
 
     def __str__(self) -> str:
-        from bngraph.checker.wording import describe
+        lines = [f"{self.verdict}: {self.subject}" if self.subject else str(self.verdict)]
+        lines += [f"fault: {fault}" for fault in self.faults]
+        for name, output in self.outputs.items():
+            lines += ["", f"{name}: {output.verdict}", *map(_indent, _details(output))]
+        if self.counterexample is not None:
+            lines += ["", *_counterexample(self.counterexample)]
+        if self.warnings:
+            lines += ["", *(f"warning: {warning}" for warning in self.warnings)]
+        return "\n".join(lines)
 
-        return describe(self)
+
+def _indent(text: str) -> str:
+    return textwrap.indent(text, "  ")
+
+
+def _details(output: OutputReport) -> Iterator[str]:
+    if output.diagnosis:
+        yield output.diagnosis
+    if output.conditions:
+        yield f"provided that {' and '.join(output.conditions)}"
+    for identity in output.identities:
+        yield f"uses {identity}"
+    if output.formula and output.verdict is Verdict.REFUTED:
+        yield f"the right formula:\n{_indent(output.formula)}"
+
+
+def _counterexample(example: Counterexample) -> Iterator[str]:
+    circumstance = f", where {example.condition}" if example.condition else ""
+    yield f"counterexample for {example.output}, at shape {example.shape}{circumstance}"
+    rows = {**example.forward_inputs, **example.inputs}
+    rows |= {"expected": example.expected, "actual": example.actual}
+    width = max(map(len, rows))
+    for name, value in rows.items():
+        yield f"  {name:<{width}}  {_values(value)}"
+
+
+def _values(value: Any) -> str:
+    if not isinstance(value, np.ndarray):
+        return f"{value:.10g}" if isinstance(value, float) else repr(value)
+    flat = [f"{float(item):.8g}" for item in value.ravel()[:_SHOWN_ELEMENTS] + 0.0]
+    return f"[{', '.join(flat)}{', ...' * (value.size > _SHOWN_ELEMENTS)}]"
 
 
 def _plain(value: Any) -> Any:

@@ -88,17 +88,11 @@ def _plainer(tester: Tester, trial: Trial, fails: Callable[[Trial | None], bool]
 def shortest(failure: Failure, fails: Callable[[Trial | None], bool]) -> Trial:
     """Bisects each axis in turn, the shortest first."""
     tester, trial = failure.tester, failure.trial
-    fixed = tester.candidate.reference.fixed_sizes
-    for axis in sorted(
-        trial.sample.sizes.keys() - fixed.keys(), key=_by_length(trial.sample.sizes)
-    ):
+    sizes, fixed = trial.sample.sizes, tester.candidate.reference.fixed_sizes
+    for axis in sorted(sizes.keys() - fixed.keys(), key=lambda axis: (sizes[axis], axis)):
         passing = 0
         while (length := trial.sample.sizes[axis]) - passing > 1:
             middle = (passing + length) // 2 if passing else 1
             shorter = tester.attempt({**trial.sample.sizes, axis: middle}, failure.recipe)
             trial, passing = (shorter, passing) if shorter and fails(shorter) else (trial, middle)
     return trial
-
-
-def _by_length(sizes: Sizes) -> Callable[[str], tuple[int, str]]:
-    return lambda axis: (sizes[axis], axis)

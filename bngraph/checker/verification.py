@@ -17,14 +17,14 @@ from bngraph.checker.reference import Reference, rule_references, run_spellings,
 from bngraph.checker.report import Report, Verdict
 from bngraph.checker.selection import Maker, Selection
 from bngraph.checker.subjects import Backward, subject_of
-from bngraph.checker.trials import UNITS
+from bngraph.codegen.names import listing
 from bngraph.errors import OptionError
 from bngraph.frontends.axes import Dim, dims_text
 from bngraph.graph.definition import Rule, as_rule
 from bngraph.graph.signature import Declaration
+from bngraph.support.dtypes import float_dtype
 
 _USUAL_RANK = 4
-_DTYPE_NAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
 def verify(
@@ -81,10 +81,7 @@ def _storage(device: Any, dtype: Any) -> Storage:
     place = str(device or "cpu").lower()
     if not re.fullmatch(r"cpu|cuda(:\d+)?", place):
         raise OptionError(f"the device must be cpu or cuda, not {device!r}")
-    name = str(getattr(dtype, "__name__", dtype or "float32")).removeprefix("torch.").lower()
-    if _DTYPE_NAMES.get(name, name) not in UNITS:
-        raise OptionError(f"the dtype must be one of {', '.join(UNITS)}, not {dtype!r}")
-    return Storage(_DTYPE_NAMES.get(name, name), place)
+    return Storage(float_dtype(dtype or "float32"), place)
 
 
 def _formula_makers(
@@ -180,8 +177,7 @@ def _joined(found: list[Examination], subject: str) -> Report:
 
 
 def _ranks(found: list[Examination]) -> str:
-    *others, last = (str(len(each.first.sample.shape)) for each in found)
-    return f"{', '.join(others)} or {last}" if others else last
+    return listing((str(len(each.first.sample.shape)) for each in found), "or")
 
 
 def _is_for_any_rank(candidate: Candidate) -> bool:

@@ -13,7 +13,6 @@ from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 
 _MOST_ELEMENTS = 1 << 48
-_DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
 class Mode(StrEnum):
@@ -102,12 +101,3 @@ def read_shape(text: str) -> tuple[int, ...]:
     if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
         raise OptionError(f"--shape {text} has more elements than any memory holds")
     return shape
-
-
-def read_dtype(text: str) -> str:
-    name = _DTYPE_ALIASES.get(text.lower(), text.lower())
-    if name not in _DTYPE_ALIASES.values():
-        raise OptionError(
-            f"--dtype is one of {', '.join(sorted(set(_DTYPE_ALIASES.values())))}, not {text!r}"
-        )
-    return name

@@ -21,9 +21,9 @@ from bngraph.cli.arguments import (
     read_options,
     read_shape,
 )
-from bngraph.cli.files import replacing
 from bngraph.cli.loading import load_rule
 from bngraph.errors import BackendError, OptionError
+from bngraph.support.files import replacing
 
 _FAILED_CHECK, _INTERRUPTED = 1, 130
 _PLOT_FORMATS = (".svg", ".png", ".pdf")

@@ -1,17 +1,14 @@
-"""Reads `.npz` archives, and writes files whole or not at all."""
+"""Reads and writes `.npz` archives."""
 
-import os
-import secrets
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
-from bngraph.errors import ArrayError, OptionError
+from bngraph.errors import ArrayError
 from bngraph.graph.evaluation import Array
+from bngraph.support.files import replacing
 
 
 def read_archive(path: Path) -> dict[str, Array]:
@@ -48,21 +45,3 @@ def write_archive(path: Path, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(np.float32) if array.dtype.kind == "V" else array)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once all of it is written."""
-    target = path.resolve()
-    draft = target.with_name(f".bngraph-{secrets.token_hex(4)}")
-    try:
-        if target.exists() and not target.is_file():
-            raise OptionError(f"cannot write {path}: it exists, and is not a plain file")
-        with draft.open("xb") as file:
-            yield file
-        os.replace(draft, target)
-    except OSError as error:
-        raise OptionError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        if draft.exists():
-            draft.unlink()

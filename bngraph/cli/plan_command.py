@@ -13,12 +13,12 @@ from bngraph.cli.arguments import (
     RuleArgument,
     SetOption,
     print_json,
-    read_dtype,
     read_options,
     read_shape,
 )
 from bngraph.cli.loading import load_rule
 from bngraph.errors import OptionError
+from bngraph.support.dtypes import float_dtype
 
 
 def plan(
@@ -41,10 +41,10 @@ def plan(
     """Show the kernels of a rule's forward and backward, and the bytes that they move."""
     from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
     from bngraph.cli import plan_report
-    from bngraph.cli.files import replacing
     from bngraph.cli.plan_picture import draw
     from bngraph.op import Op
     from bngraph.schedule.setting import Setting
+    from bngraph.support.files import replacing
 
     if device.lower() not in DEVICES:
         raise OptionError(f"--device is one of {', '.join(DEVICES)}, not {device!r}")
@@ -53,7 +53,7 @@ def plan(
     loaded = load_rule(rule)
     op = Op(loaded, read_options(loaded, mode, assignments, layout))
     shapes = {op.trace.signature.first.name: read_shape(shape)}
-    forms = input_forms(op.trace, op.options, shapes, read_dtype(dtype))
+    forms = input_forms(op.trace, op.options, shapes, float_dtype(dtype, "--dtype"))
     setting = Setting(op.trace, op.options, forms)
     asked = None if wrt is None else wrt.replace(",", " ").split()
     plans = plan_passes(setting, DEVICES[device.lower()], op._wanted(setting, asked))

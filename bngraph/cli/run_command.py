@@ -14,12 +14,12 @@ from bngraph.cli.arguments import (
     RuleArgument,
     SetOption,
     print_json,
-    read_dtype,
     read_options,
     read_shape,
 )
 from bngraph.cli.loading import load_rule
 from bngraph.errors import OptionError
+from bngraph.support.dtypes import float_dtype
 
 if TYPE_CHECKING:
     from bngraph.cli.run_check import Trial
@@ -70,7 +70,7 @@ def run(
         raise OptionError(f"--output would overwrite the input, {source}: name another file")
     loaded = load_rule(rule)
     op = Op(loaded, read_options(loaded, mode, assignments, layout))
-    dtype = dtype and read_dtype(dtype)
+    dtype = dtype and float_dtype(dtype, "--dtype")
     if source:
         inputs = stored_inputs(op, read_archive(source), str(source), dtype, seed)
     else:

@@ -42,6 +42,12 @@ def paragraph(text: str, width: int, hanging: str = "") -> list[str]:
     return textwrap.wrap(text, width, subsequent_indent=hanging, break_on_hyphens=False)
 
 
+def prose(paragraphs: Iterable[str | list[str]], width: int) -> list[str]:
+    """Paragraphs with blank lines between them. Text is wrapped, and lists of lines are kept."""
+    blocks = (paragraph(p, width) if isinstance(p, str) else p for p in paragraphs if p)
+    return [line for block in blocks for line in ("", *block)][1:]
+
+
 def listing(words: Iterable[str], conjunction: str = "and") -> str:
     *others, last = words
     return f"{', '.join(others)} {conjunction} {last}" if others else last

@@ -2,10 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Self
-
-from sympy.printing.codeprinter import CodePrinter
-from sympy.printing.precedence import PRECEDENCE
+from typing import ClassVar
 
 from bngraph.codegen.conditions import Conditions, group_modes
 from bngraph.codegen.names import ascii_text, paragraph
@@ -13,35 +10,18 @@ from bngraph.codegen.program import filling, loaded_name, variable_name
 from bngraph.errors import OptionError
 from bngraph.graph.formulas import assignments, definition
 from bngraph.graph.node import INFINITY, Node, input_node, substitution
-
-COMPARISON, SUM, PRODUCT, POWER, ATOM = (
-    PRECEDENCE[level] for level in ("Relational", "Add", "Mul", "Pow", "Atom")
-)
-_ARITHMETIC = {"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT)}
+from bngraph.support.code import ATOM, OPERATORS, PRODUCT, Code, call, infix
 
 
-class Code(str):
-    """A printed expression, with the attribute by which sympy decides on brackets."""
-
-    precedence: int
-
-    def __new__(cls, text: str, precedence: int = ATOM) -> Self:
-        code = super().__new__(cls, text)
-        code.precedence = precedence
-        return code
-
-
-class NodePrinter(CodePrinter):  # type: ignore[misc]
+class NodePrinter:
     """Prints a graph in the order in which it was written, which a sympy `Expr` would lose.
 
-    A primitive is printed by the method `_print_<op>`, or else as a call from `known_functions`.
+    A language is its table of `spellings`: for each primitive a function's name, or a template
+    with `{}` for each operand. A method `_print_<op>` is for what a table cannot say.
     """
 
     language: ClassVar[str]
-    known_functions: ClassVar[Mapping[str, str]]
-
-    def _print_Code(self, code: Code) -> str:
-        return code
+    spellings: ClassVar[Mapping[str, str]]
 
     def code(self, node: Node) -> Code:
         if name := variable_name(node):
@@ -53,11 +33,15 @@ class NodePrinter(CodePrinter):  # type: ignore[misc]
         if method := getattr(self, f"_print_{node.op}", None):
             printed: Code = method(node)
             return printed
-        if node.op in _ARITHMETIC:
-            return self.infix(*_ARITHMETIC[node.op], *self.operands(node))
-        if node.op not in self.known_functions:
-            raise OptionError(f"{self.language} cannot express the primitive {node.op}")
-        return call(self.known_functions[node.op], *self.operands(node))
+        if spelling := self.spellings.get(node.op):
+            if "{" not in spelling:
+                return call(spelling, *self.operands(node))
+            return Code(
+                spelling.format(*self.operands(node)), getattr(spelling, "precedence", ATOM)
+            )
+        if node.op in OPERATORS:
+            return infix(*OPERATORS[node.op], *self.operands(node))
+        raise OptionError(f"{self.language} cannot express the primitive {node.op}")
 
     def load(self, name: str, node: Node) -> Code:
         raise NotImplementedError
@@ -72,22 +56,9 @@ class NodePrinter(CodePrinter):  # type: ignore[misc]
     def operands(self, node: Node) -> list[Code]:
         return [self.number(arg) for arg in node.args]
 
-    def bracket(self, code: Code, level: int) -> str:
-        """`code`, in brackets if it binds less tightly than `level`."""
-        text: str = self.parenthesize(code, level, strict=True)
-        return text
-
-    def infix(self, sign: str, level: int, left: Code, right: Code) -> Code:
-        second = self.bracket(right, ATOM if right.startswith("-") else level + 1)
-        return Code(f"{self.bracket(left, level)} {sign} {second}", level)
-
     def _print_neg(self, node: Node) -> Code:
         operand = self.number(node.args[0])
-        return Code(f"-{self.bracket(operand, ATOM if operand[0] == '-' else PRODUCT)}", PRODUCT)
-
-
-def call(function: str, *arguments: str) -> Code:
-    return Code(f"{function}({', '.join(arguments)})")
+        return Code(f"-{operand.within(ATOM if operand[0] == '-' else PRODUCT)}", PRODUCT)
 
 
 def constant_value(node: Node) -> float | None:

@@ -1,7 +1,7 @@
 """Breaks long lines of Python and C++, much as the usual formatters would."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -49,8 +49,8 @@ def _longest_bracket(text: str) -> tuple[str, str, str] | None:
     return (text[: start + 1], text[start + 1 : end], text[end:]) if end > start + 1 else None
 
 
-def _indented(lines: list[str], by: int = 4) -> list[str]:
-    return [" " * by + line for line in lines]
+def indented(lines: Iterable[str], by: int = 4) -> list[str]:
+    return [" " * by + line if line else line for line in lines]
 
 
 def wrap_python(line: str) -> list[str]:
@@ -66,11 +66,11 @@ def wrap_python(line: str) -> list[str]:
     if head:
         bracketed = [
             f"{head}(",
-            *_indented(_python_lines(value, room - 4)),
+            *indented(_python_lines(value, room - 4)),
             f"){text[len(head + value) :]}",
         ]
         options.insert(_ends_in_a_bracket(value), bracketed)
-    return _indented(min(options, key=lambda lines: _overflow(lines, room)), indent)
+    return indented(min(options, key=lambda lines: _overflow(lines, room)), indent)
 
 
 def _ends_in_a_bracket(value: str) -> bool:
@@ -104,7 +104,7 @@ def _open_bracket(text: str, room: int) -> list[str]:
     before, inside, after = parts
     is_collection = not re.search(r"[\w)\]].$", before) and _pieces(inside, True)[0] == ","
     body = (_one_per_line if is_collection else _python_lines)(inside, room - 4)
-    return [before, *_indented(body), after]
+    return [before, *indented(body), after]
 
 
 def _overflow(lines: list[str], room: int) -> int:
@@ -121,15 +121,15 @@ def wrap_cpp(line: str) -> list[str]:
         lines = _after(found[0], text[found.end() :], "", room, may_break=found[0] != "return ")
     else:
         lines = _cpp_lines(text, "", room)
-    return _indented(lines, indent)
+    return indented(lines, indent)
 
 
 def _after(head: str, text: str, tail: str, room: int, may_break: bool = True) -> list[str]:
     """`text` lined up after `head`, or on lines of its own if that is shorter."""
     first, *others = _cpp_lines(text, tail, room - len(head))
-    options = [[head + first, *_indented(others, len(head))]]
+    options = [[head + first, *indented(others, len(head))]]
     if may_break:
-        below = [head.rstrip(), *_indented(_cpp_lines(text, tail, room - 4))]
+        below = [head.rstrip(), *indented(_cpp_lines(text, tail, room - 4))]
         options.insert(0 if head.endswith("= ") else 1, below)
     return min(options, key=lambda lines: (_overflow(lines, room), len(lines)))
 
@@ -147,7 +147,7 @@ def _cpp_lines(text: str, tail: str, room: int) -> list[str]:
     for position, piece in enumerate(pieces):
         own = tail if position == len(pieces) - 1 else ""
         if position and sign == "?":
-            lines += _indented(_after(piece[:2], piece[2:], own, room - 4, may_break=False))
+            lines += indented(_after(piece[:2], piece[2:], own, room - 4, may_break=False))
         elif (
             lines
             and sign != ","

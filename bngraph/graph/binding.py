@@ -11,7 +11,7 @@ import numpy as np
 from bngraph.errors import OptionError, ShapeError
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import Node, walk
-from bngraph.graph.patterns import Item, Layout, Pattern, is_run, item_text
+from bngraph.graph.patterns import Item, Layout, Pattern, is_run, is_run_item, item_text
 from bngraph.graph.placement import Placement, place
 from bngraph.graph.trace import Trace
 
@@ -42,7 +42,7 @@ class Binding:
     def shape(self, pattern: Pattern) -> Shape:
         shape: list[int] = []
         for item in pattern.items:
-            if _is_run(item):
+            if is_run_item(item):
                 shape += self.lengths[item[0]]
             else:
                 shape.append(math.prod(self.sizes[axis] for axis in item))
@@ -79,10 +79,6 @@ class Binding:
             for name, update in self.trace.updates.items()
             if all(self.sizes[a] for node in walk([update]) if node.is_reduction for a in node.attr)
         }
-
-
-def _is_run(item: Item) -> bool:
-    return len(item) == 1 and is_run(item[0])
 
 
 class _Solver:
@@ -143,7 +139,7 @@ class _Solver:
             raise _wrong_rank(name, shape, pattern, str(_rank(pattern, ranks)))
         source, position = f"{name} (shape {shape} as '{pattern}')", 0
         for item in pattern.items:
-            width = ranks[item[0]] if _is_run(item) else 1
+            width = ranks[item[0]] if is_run_item(item) else 1
             lengths = shape[position : position + width]
             position += width
             if len(item) == 1:
@@ -183,7 +179,7 @@ class _Solver:
 
 
 def _rank(pattern: Pattern, ranks: Mapping[str, int]) -> int:
-    return sum(ranks[item[0]] if _is_run(item) else 1 for item in pattern.items)
+    return sum(ranks[item[0]] if is_run_item(item) else 1 for item in pattern.items)
 
 
 def _wrong_rank(name: str, shape: Shape, pattern: Pattern, needed: str) -> ShapeError:

@@ -4,13 +4,10 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 from bngraph.graph.node import INFINITY, Node, walk
-
-# A printed expression and how tightly it binds.
-Printed: TypeAlias = tuple[str, int]
-OR, AND, COMPARISON, SUM, PRODUCT, POWER, ATOM = range(7)
+from bngraph.support.code import AND, ATOM, COMPARISON, OPERATORS, OR, POWER, PRODUCT, SUM, Code
 
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _GREEK = re.compile("alpha|beta|gamma|delta|epsilon|eta|theta|kappa|lambda|mu|nu|rho|sigma|tau")
@@ -49,25 +46,12 @@ def as_mean(node: Node) -> Node | None:
 
 
 class TextPrinter:
-    INFIX: ClassVar[dict[str, tuple[str, int]]] = {
-        "add": ("+", SUM),
-        "sub": ("-", SUM),
-        "mul": ("*", PRODUCT),
-        "div": ("/", PRODUCT),
-        "gt": (">", COMPARISON),
-        "ge": (">=", COMPARISON),
-        "lt": ("<", COMPARISON),
-        "le": ("<=", COMPARISON),
-        "eq": ("==", COMPARISON),
-        "ne": ("!=", COMPARISON),
-        "and": ("and", AND),
-        "or": ("or", OR),
-    }
+    INFIX: ClassVar = OPERATORS | {"lt": ("<", COMPARISON), "le": ("<=", COMPARISON)}
     NOT = "not "
 
     def __init__(self, labels: Mapping[Node, str], axes: Sequence[str] = ()) -> None:
         self.labels, self.order = labels, list(axes)
-        self._printed: dict[Node, Printed] = {}
+        self._printed: dict[Node, Code] = {}
 
     def show(self, node: Node) -> str:
         return self.name(self.labels[node]) if node in self.labels else self.define(node)
@@ -76,33 +60,33 @@ class TextPrinter:
         # Operands first, so that a long chain needs no deep recursion.
         for each in walk(node.args, stop=self.labels):
             if each in self.labels:
-                self._printed[each] = self.name(self.labels[each]), ATOM
+                self._printed[each] = Code(self.name(self.labels[each]))
             elif each not in self._printed:
                 self._printed[each] = self._print(each)
-        return self._print(node)[0]
+        return str(self._print(node))
 
     def operand(self, node: Node, tightness: int = OR) -> str:
-        text, own = self._printed[node]
-        return text if own >= tightness else self.bracket(text)
+        code = self._printed[node]
+        return code if code.precedence >= tightness else self.bracket(code)
 
-    def _print(self, node: Node) -> Printed:
+    def _print(self, node: Node) -> Code:
         if node.op == "input":
-            return self.name(node.attr), ATOM
+            return Code(self.name(node.attr))
         if node.op == "const":
-            text, tightness = self.number(abs(node.attr))
-            return (f"-{text}", PRODUCT) if node.attr < 0 else (text, tightness)
+            code = self.number(abs(node.attr))
+            return Code(f"-{code}", PRODUCT) if node.attr < 0 else code
         if node.op == "special":
-            return self.special(node), ATOM
+            return Code(self.special(node))
         if node.op == "size":
-            return self.size(self._axes(node)), ATOM
+            return Code(self.size(self._axes(node)))
         if node.is_reduction:
             return self.reduction(node.op, node.args[0], self._axes(node))
         if (total := as_mean(node)) and total not in self.labels:
             return self.reduction("mean", total.args[0], self._axes(total))
         if node.op == "neg":
-            return f"-{self._unsigned(node.args[0], PRODUCT)}", PRODUCT
+            return Code(f"-{self._unsigned(node.args[0], PRODUCT)}", PRODUCT)
         if node.op == "not":
-            return self.NOT + self.operand(node.args[0], ATOM), COMPARISON
+            return Code(self.NOT + self.operand(node.args[0], ATOM), COMPARISON)
         if node.op == "pow":
             return self.power(*node.args)
         return self.infix(node) if node.op in self.INFIX else self.call(node)
@@ -114,16 +98,16 @@ class TextPrinter:
         text = self.operand(node, tightness)
         return self.bracket(text) if text.startswith("-") else text
 
-    def infix(self, node: Node) -> Printed:
+    def infix(self, node: Node) -> Code:
         op, (left, right) = node.op, node.args
         if op in _MIRRORED and left.op == "const":
             op, left, right = _MIRRORED[op], right, left
-        sign, tightness = self.INFIX[op]
-        if tightness == COMPARISON:
-            return f"{self.operand(left, SUM)} {sign} {self.operand(right, SUM)}", tightness
+        sign, level = self.INFIX[op]
+        if level == COMPARISON:
+            return Code(f"{self.operand(left, SUM)} {sign} {self.operand(right, SUM)}", level)
         reciprocal = op == "mul" and right.op == "div" and right.args[0].op == "const"
-        needed = tightness + (op in ("sub", "div") or reciprocal)
-        return f"{self.operand(left, tightness)} {sign} {self._unsigned(right, needed)}", tightness
+        needed = level + (op in ("sub", "div") or reciprocal)
+        return Code(f"{self.operand(left, level)} {sign} {self._unsigned(right, needed)}", level)
 
     def name(self, name: str) -> str:
         return name
@@ -131,14 +115,14 @@ class TextPrinter:
     def bracket(self, text: str) -> str:
         return f"({text})"
 
-    def number(self, value: Fraction) -> Printed:
+    def number(self, value: Fraction) -> Code:
         if value.denominator == 1 and value < 10**9:
-            return str(value), ATOM
+            return Code(str(value))
         # A quotient of two floats is shown as the float nearest to it.
         unwieldy = value.denominator > 10**9
         if 1e-300 < value < 1e300 and (unwieldy or Fraction(repr(float(value))) == value):
-            return repr(float(value)), ATOM
-        return f"{value.numerator} / {value.denominator}", PRODUCT
+            return Code(repr(float(value)))
+        return Code(f"{value.numerator} / {value.denominator}", PRODUCT)
 
     def special(self, node: Node) -> str:
         return str(node.attr)
@@ -146,15 +130,15 @@ class TextPrinter:
     def size(self, axes: list[str]) -> str:
         return f'size("{" ".join(axes)}")'
 
-    def reduction(self, kind: str, operand: Node, axes: list[str]) -> Printed:
-        return f'{kind}({self.operand(operand)}, "{" ".join(axes)}")', ATOM
+    def reduction(self, kind: str, operand: Node, axes: list[str]) -> Code:
+        return Code(f'{kind}({self.operand(operand)}, "{" ".join(axes)}")')
 
-    def power(self, base: Node, exponent: Node) -> Printed:
-        return f"{self.operand(base, ATOM)}**{self.operand(exponent, ATOM)}", POWER
+    def power(self, base: Node, exponent: Node) -> Code:
+        return Code(f"{self.operand(base, ATOM)}**{self.operand(exponent, ATOM)}", POWER)
 
-    def call(self, node: Node) -> Printed:
+    def call(self, node: Node) -> Code:
         function = "sqrt" if node.op == "norm_root" else node.op
-        return f"{function}({', '.join(map(self.operand, node.args))})", ATOM
+        return Code(f"{function}({', '.join(map(self.operand, node.args))})")
 
 
 def _latex_letter(letter: str) -> str:
@@ -165,7 +149,7 @@ def _latex_letter(letter: str) -> str:
 
 
 class LatexPrinter(TextPrinter):
-    INFIX: ClassVar[dict[str, tuple[str, int]]] = TextPrinter.INFIX | {
+    INFIX: ClassVar = TextPrinter.INFIX | {
         "mul": (r"\cdot", PRODUCT),
         "ge": (r"\ge", COMPARISON),
         "le": (r"\le", COMPARISON),
@@ -192,12 +176,12 @@ class LatexPrinter(TextPrinter):
     def bracket(self, text: str) -> str:
         return rf"\left({text}\right)"
 
-    def number(self, value: Fraction) -> Printed:
-        text, tightness = super().number(value)
-        if tightness == PRODUCT:
-            return rf"\frac{{{value.numerator}}}{{{value.denominator}}}", POWER
+    def number(self, value: Fraction) -> Code:
+        text = super().number(value)
+        if text.precedence == PRODUCT:
+            return Code(rf"\frac{{{value.numerator}}}{{{value.denominator}}}", POWER)
         digits, _, exponent = text.partition("e")
-        return (rf"{digits} \cdot 10^{{{int(exponent)}}}", PRODUCT) if exponent else (text, ATOM)
+        return Code(rf"{digits} \cdot 10^{{{int(exponent)}}}", PRODUCT) if exponent else text
 
     def special(self, node: Node) -> str:
         return r"\infty" if node is INFINITY else r"\pi"
@@ -208,27 +192,27 @@ class LatexPrinter(TextPrinter):
     def size(self, axes: list[str]) -> str:
         return rf"\lvert {self._subscript(axes)} \rvert"
 
-    def reduction(self, kind: str, operand: Node, axes: list[str]) -> Printed:
+    def reduction(self, kind: str, operand: Node, axes: list[str]) -> Code:
         sign = r"\operatorname*{mean}" if kind == "mean" else f"\\{kind}"
         text = f"{sign}_{{{self._subscript(axes)}}} {self.bracket(self.operand(operand))}"
         # A factor after a summation sign would be read as part of the summand.
-        return text, SUM if kind == "sum" else POWER
+        return Code(text, SUM if kind == "sum" else POWER)
 
-    def power(self, base: Node, exponent: Node) -> Printed:
-        return f"{self.operand(base, ATOM)}^{{{self.operand(exponent)}}}", POWER
+    def power(self, base: Node, exponent: Node) -> Code:
+        return Code(f"{self.operand(base, ATOM)}^{{{self.operand(exponent)}}}", POWER)
 
-    def infix(self, node: Node) -> Printed:
+    def infix(self, node: Node) -> Code:
         if node.op == "div":
-            return r"\frac{{{}}}{{{}}}".format(*map(self.operand, node.args)), POWER
+            return Code(r"\frac{{{}}}{{{}}}".format(*map(self.operand, node.args)), POWER)
         return super().infix(node)
 
-    def call(self, node: Node) -> Printed:
+    def call(self, node: Node) -> Code:
         operands = ", ".join(map(self.operand, node.args))
         if node.op in ("sqrt", "norm_root"):
-            return rf"\sqrt{{{operands}}}", POWER
+            return Code(rf"\sqrt{{{operands}}}", POWER)
         if node.op == "rsqrt":
-            return rf"\frac{{1}}{{\sqrt{{{operands}}}}}", POWER
+            return Code(rf"\frac{{1}}{{\sqrt{{{operands}}}}}", POWER)
         if node.op == "abs":
-            return rf"\left|{operands}\right|", ATOM
+            return Code(rf"\left|{operands}\right|")
         function = node.op.replace("_", r"\_")
-        return rf"\operatorname{{{function}}}{self.bracket(operands)}", ATOM
+        return Code(rf"\operatorname{{{function}}}{self.bracket(operands)}")

@@ -21,6 +21,10 @@ def is_run(axis: str) -> bool:
     return axis == "..." or axis.startswith("*")
 
 
+def is_run_item(item: Item) -> bool:
+    return len(item) == 1 and is_run(item[0])
+
+
 @dataclass(frozen=True)
 class Pattern:
     items: tuple[Item, ...]

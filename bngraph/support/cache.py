@@ -2,9 +2,11 @@
 
 import hashlib
 import os
-import uuid
 from contextlib import suppress
 from pathlib import Path
+
+from bngraph.errors import OptionError
+from bngraph.support.files import replacing
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 
@@ -42,14 +44,10 @@ class DiskCache:
     def write(self, key: str, content: bytes) -> None:
         if self.folder is None:
             return
-        draft = self.folder / f"{uuid.uuid4().hex}.draft"
-        try:
+        with suppress(OSError, OptionError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(_seal(key, content) + content)
-            draft.replace(self.folder / key)
-        except OSError:
-            with suppress(OSError):
-                draft.unlink()
+            with replacing(self.folder / key) as file:
+                file.write(_seal(key, content) + content)
 
 
 def _seal(key: str, content: bytes) -> bytes:

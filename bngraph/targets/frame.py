@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import sympy
 
-from bngraph.graph.patterns import Item, Layout, Pattern, is_run, result_pattern
+from bngraph.graph.patterns import Item, Layout, Pattern, is_run_item, result_pattern
 from bngraph.graph.signature import Signature
 
 # A number of dimensions, or a position among them.
@@ -56,10 +56,6 @@ def channels_last(signature: Signature) -> Layout | None:
     layout = Layout("NHWC", moved_last=items[1])
     patterns = [each.pattern for each in signature.inputs.values()]
     return layout if any(layout.arrange(pattern) != pattern for pattern in patterns) else None
-
-
-def is_run_item(item: Item) -> bool:
-    return len(item) == 1 and is_run(item[0])
 
 
 def width_of(items: Iterable[Item], widths: Widths) -> Index:

@@ -109,7 +109,7 @@ def test_bad_input(arguments, message, capsys):
 
 
 def test_a_primitive_that_a_target_lacks_is_named(monkeypatch):
-    monkeypatch.delitem(NumPyPrinter.known_functions, "erf")
+    monkeypatch.delitem(NumPyPrinter.spellings, "erf")
     with pytest.raises(bg.Error, match="NumPy cannot express the primitive erf"):
         bg.emit(own_rules.gelu, to="numpy")
 

@@ -1,10 +1,7 @@
 """Builds the emulator's runtime and its kernels with the host's C++ compiler."""
 
 import ctypes
-import os
 import re
-import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,9 +13,9 @@ from bngraph.backends.cuda.nvrtc import device_header
 from bngraph.backends.interface import Source
 from bngraph.errors import BackendError
 from bngraph.support.cache import DiskCache, cache_key
+from bngraph.support.cpp import build_library, cpp_compiler
 
 _HERE = Path(__file__).parent
-_COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-w", f"-I{_HERE}")
 # A fortified long jump refuses to leave a fiber's stack, and a shadow stack to switch to one.
 _RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
 _KERNEL_FLAGS = (
@@ -117,13 +114,7 @@ def _kernel_key(source: Source) -> str:
 
 @cache
 def _compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or "g++")
-    if os.name != "posix" or not shutil.which(command[0]):
-        raise BackendError(
-            f"the emulator needs Linux and a C++ compiler, and finds no {command[0]}: install g++, "
-            "or name a compiler in CXX"
-        )
-    return command
+    return cpp_compiler("the emulator")
 
 
 @cache
@@ -146,11 +137,9 @@ def _cached(key: str) -> ctypes.CDLL | None:
 def _build(key: str, text: str, flags: tuple[str, ...], what: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{key}.so")
-        command = [*_compiler(), *_COMMON_FLAGS, *flags, "-o", str(path), "-xc++", "-", "-lm"]
-        result = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
-        if result.returncode:
-            log = result.stderr.decode(errors="replace")[:6000]
-            raise BackendError(f"the emulator cannot compile {what}:\n{log}")
+        log = build_library(_compiler(), text, path, f"-I{_HERE}", *flags, "-lm")
+        if log is not None:
+            raise BackendError(f"the emulator cannot compile {what}:\n{log[:6000]}")
         DiskCache("emulator").write(key, path.read_bytes())
         return _open(key, path)
 

@@ -9,6 +9,7 @@ from typing import Any
 from bngraph.checker.audit import probes
 from bngraph.checker.audit.frameworks import Probe
 from bngraph.checker.report import Record
+from bngraph.support.clauses import shortest_clauses
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,14 +101,7 @@ def _condition(faults: list[Fault], passed: Sequence[Check]) -> str:
         if names & {f"d{name}" for name in check.arguments.get("wrt", ())}
         or not names <= {"dx", "dscale", "dbias"}
     ]
-    clauses: list[list[str]] = []
-    for fault in faults:
-        facts = list(fault.check.facts.values())
-        if not any(set(clause) <= set(facts) for clause in clauses):
-            for fact in facts[::-1]:
-                if not any(set(facts) - {fact} <= rival for rival in rivals):
-                    facts.remove(fact)
-            clauses.append(facts)
+    clauses = shortest_clauses((list(fault.check.facts.values()) for fault in faults), rivals)
     return "; or ".join(sorted(" and ".join(clause) or "always" for clause in clauses))
 
 

@@ -3,11 +3,7 @@
 import ctypes
 import hashlib
 import importlib.util
-import os
 import re
-import shlex
-import shutil
-import subprocess
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +15,7 @@ import numpy as np
 from bngraph.errors import BackendError, OptionError
 from bngraph.graph.evaluation import Array
 from bngraph.support.cache import DiskCache, cache_key
+from bngraph.support.cpp import build_library, cpp_compiler
 
 # A custom operator on eager tensors, or a PIR program with no, the first or all extents unknown.
 Route: TypeAlias = Literal["eager", "static", "batch", "dynamic"]
@@ -39,12 +36,10 @@ class Unit:
 def build(units: Sequence[Unit], folder: Path) -> Path:
     """One shared library for all units, in which the functions are numbered in order."""
     paddle = _paddle_folder()
-    compiler = shlex.split(os.environ.get("CXX") or "g++")
-    if not shutil.which(compiler[0]):
-        raise BackendError(f"compiling a Paddle rule needs {compiler[0]}: install it, or set CXX")
+    compiler = cpp_compiler("compiling a Paddle rule")
     text = _translation_unit(units)
     operator = f"bngraph_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-    source, library = folder / f"{operator}.cc", folder / f"{operator}.so"
+    library = folder / f"{operator}.so"
     headers = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.h"))]
     installed = (paddle / "base" / "libpaddle.so").stat()
     key = cache_key(text, headers, compiler, paddle, installed.st_size, installed.st_mtime_ns)
@@ -52,27 +47,23 @@ def build(units: Sequence[Unit], folder: Path) -> Path:
     if cached := cache.read(key):
         library.write_bytes(cached)
     else:
-        source.write_text(text, encoding="utf-8")
-        _compile(compiler, paddle, source, library)
+        _compile(compiler, paddle, text, library)
         cache.write(key, library.read_bytes())
     return library
 
 
-def _compile(compiler: list[str], paddle: Path, source: Path, library: Path) -> None:
+def _compile(compiler: list[str], paddle: Path, text: str, library: Path) -> None:
     includes = (Path(__file__).parent, paddle / "include", sysconfig.get_paths()["include"])
     libraries = (paddle / "base", paddle / "libs")
-    command = [
-        *compiler,
-        *("-std=c++17", "-O0", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
+    flags = [
+        *("-O0", "-fvisibility=hidden"),
         f"-DBNGRAPH_OPERATOR={library.stem}",
         *(f"-I{include}" for include in includes),
-        *(str(source), "-o", str(library)),
         *(flag for path in libraries for flag in (f"-L{path}", f"-Wl,-rpath,{path}")),
         *("-l:libpaddle.so", "-lphi_core", "-lcommon"),
     ]
-    finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if finished.returncode:
-        lines = finished.stderr.splitlines()
+    if (log := build_library(compiler, text, library, *flags)) is not None:
+        lines = log.splitlines()
         errors = [line for line in lines if re.search(r"\berror\b", line)] or lines
         if any("Python.h" in line for line in errors):
             raise BackendError("compiling a Paddle rule needs Python's C headers: install them")

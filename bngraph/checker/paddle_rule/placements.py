@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from bngraph.checker.paddle_rule.library import Attribute
 from bngraph.graph.binding import Binding, Shape
 from bngraph.graph.evaluation import Array
-from bngraph.graph.patterns import Item, Layout, Pattern, is_run
-from bngraph.targets.frame import is_run_item
+from bngraph.graph.patterns import Item, Layout, Pattern, is_run, is_run_item
 from bngraph.targets.paddle.positions import both_layouts
 from bngraph.targets.paddle.schema.attributes import Position
 from bngraph.targets.paddle.schema.operator import Operator

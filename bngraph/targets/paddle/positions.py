@@ -7,7 +7,7 @@ import sympy
 
 from bngraph.codegen.names import Namer, axis_word
 from bngraph.errors import OptionError
-from bngraph.graph.patterns import Item, Layout, Pattern
+from bngraph.graph.patterns import Item, Layout, Pattern, is_run_item
 from bngraph.graph.signature import Signature
 from bngraph.targets.frame import (
     Frame,
@@ -15,7 +15,6 @@ from bngraph.targets.frame import (
     Shaped,
     channels_last,
     index_text,
-    is_run_item,
     solve_widths,
     span_of,
     width_of,

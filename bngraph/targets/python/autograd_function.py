@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from bngraph.autodiff import Derivative
 from bngraph.codegen.names import camel_case
 from bngraph.codegen.program import filled
+from bngraph.codegen.wrapping import indented
 from bngraph.graph.node import Node
 from bngraph.targets.python.backward import Backward, Linear
 from bngraph.targets.python.body import Saving, tuple_or_one
 from bngraph.targets.python.module import Module
-from bngraph.targets.python.printer import Argument
+from bngraph.targets.python.printer import ArrayArgument
 from bngraph.targets.python.syntax import (
     bare_tuple,
     dict_text,
     docstring,
     function,
-    indented,
     render,
     sections,
     tuple_text,
@@ -44,9 +44,9 @@ class Jvp(Linear):
             arguments = tangents | self.saved_arguments(mode)
             self.add_mode(dict(zip(self.goals, values, strict=True)), arguments, derivative)
 
-    def _tangent_argument(self, name: str) -> Argument:
+    def _tangent_argument(self, name: str) -> ArrayArgument:
         absent = 0 if self.layer.is_optional(name) else None
-        return Argument(self.layer.signature.inputs[name].pattern, absent)
+        return ArrayArgument(self.layer.signature.inputs[name].pattern, absent)
 
     def write(self) -> list[str]:
         dtype = self.module.own("result_dtype")

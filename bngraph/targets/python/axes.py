@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 
 from bngraph.codegen.conditions import Conditions
 from bngraph.codegen.names import Namer, axis_word, identifiers_in
+from bngraph.codegen.wrapping import indented
 from bngraph.graph.node import Axes
-from bngraph.graph.patterns import NAMED_LAYOUTS, Item, Layout, Pattern, is_run
-from bngraph.targets.frame import Frame, Widths, channels_last, index_text, is_run_item, span_of
+from bngraph.graph.patterns import NAMED_LAYOUTS, Item, Layout, Pattern, is_run, is_run_item
+from bngraph.targets.frame import Frame, Widths, channels_last, index_text, span_of
 from bngraph.targets.layer import Layer
 from bngraph.targets.python.sizes import SizeReader, live_lines
 from bngraph.targets.python.syntax import (
     docstring,
     function,
     guarded,
-    indented,
     refusal,
     sections,
     tuple_text,

@@ -8,7 +8,7 @@ from bngraph.codegen.program import filled
 from bngraph.graph.node import Node
 from bngraph.targets.python.body import Body, Saving
 from bngraph.targets.python.module import Module
-from bngraph.targets.python.printer import Argument
+from bngraph.targets.python.printer import ArrayArgument
 from bngraph.targets.python.syntax import (
     bare_tuple,
     conditional,
@@ -28,10 +28,10 @@ class Linear(Body):
         super().__init__(module)
         self.saving = saving
 
-    def saved_arguments(self, mode: int) -> dict[str, tuple[Node, Argument]]:
+    def saved_arguments(self, mode: int) -> dict[str, tuple[Node, ArrayArgument]]:
         inputs = self.input_arguments(mode)
         return {name: inputs[name] for name in self.saving.inputs} | {
-            self.namer[name]: (node, Argument(self.pattern(node.axes)))
+            self.namer[name]: (node, ArrayArgument(self.pattern(node.axes)))
             for name, node in self.saving.values[mode].items()
         }
 
@@ -54,7 +54,7 @@ class Backward(Linear):
         for mode, (trace, own) in enumerate(zip(layer.traces, gradients, strict=True)):
             results = {self.goals[k]: filled(own[k], trace.inputs[k].axes) for k in self.goals}
             cotangents = {
-                namer[name]: (node, Argument(self.pattern(node.axes), absent))
+                namer[name]: (node, ArrayArgument(self.pattern(node.axes), absent))
                 for name, node in layer.cotangent_nodes(mode).items()
             }
             self.add_mode(results, cotangents | self.saved_arguments(mode), layer.backwards[mode])

@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from bngraph.autodiff import Derivative
 from bngraph.codegen.blocks import Arranger, Block, Statement
 from bngraph.codegen.names import identifiers_in
-from bngraph.codegen.printing import Code, formula_lines, formulas_by_mode
+from bngraph.codegen.printing import formula_lines, formulas_by_mode
 from bngraph.codegen.program import Mode, Variable, load, merge
 from bngraph.codegen.wrapping import PYTHON_WIDTH
 from bngraph.graph.node import Axes, Node
 from bngraph.graph.patterns import Pattern
+from bngraph.support.code import Code
 from bngraph.targets.frame import pattern_of
 from bngraph.targets.python.module import Module
-from bngraph.targets.python.printer import Argument
+from bngraph.targets.python.printer import ArrayArgument
 from bngraph.targets.python.syntax import INDENT, TEXT_WIDTH, conditional, tuple_text
 from bngraph.targets.saving import Saved
 
@@ -45,18 +46,18 @@ class Body:
     def pattern(self, axes: Axes) -> Pattern:
         return pattern_of(self.layer.signature, axes)
 
-    def input_arguments(self, mode: int) -> dict[str, tuple[Node, Argument]]:
+    def input_arguments(self, mode: int) -> dict[str, tuple[Node, ArrayArgument]]:
         arguments = {}
         for name, each in self.layer.signature.inputs.items():
             absent = each.init if self.layer.is_optional(name) else None
-            argument = Argument(each.pattern, absent, is_state=each.role == "state")
+            argument = ArrayArgument(each.pattern, absent, is_state=each.role == "state")
             arguments[self.namer[name]] = self.layer.traces[mode].inputs[name], argument
         return arguments
 
     def add_mode(
         self,
         results: Mapping[str, Node],
-        arguments: Mapping[str, tuple[Node, Argument]],
+        arguments: Mapping[str, tuple[Node, ArrayArgument]],
         derivative: Derivative | None = None,
         holders: Mapping[str, str] | None = None,
     ) -> None:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 
 from bngraph.codegen.blocks import Block, Statement
 from bngraph.codegen.names import listing
-from bngraph.codegen.printing import Code
 from bngraph.codegen.program import filled
+from bngraph.support.code import Code
 from bngraph.targets.python.body import Body, Saving, tuple_or_one
 from bngraph.targets.python.module import Module
 from bngraph.targets.python.printer import SizePrinter
 from bngraph.targets.python.syntax import (
     dict_text,
+    docstring,
     function,
     guarded,
     refusal,
@@ -50,6 +51,14 @@ class Forward(Body):
         rest = sections(self._checks(), [*start, *self.computation], self._results(), ending)
         lines = [*self.prologue(rest), *rest]
         return function(self.module.forward_name, self.module.parameters(), description, lines)
+
+    def write_in_place(self, store: Callable[[str, Code], str]) -> tuple[list[str], list[str]]:
+        """For arrays that can be written: the rule's docstring, and the forward."""
+        updates = self.updates(store)
+        in_place = "State is updated in place." * bool(updates)
+        summary = f"The result, and the keywords for {self.module.backward_name}."
+        ending = [*updates, f"return {self.result}, {self.saved}"]
+        return self.module.description(in_place), self.write(docstring(summary, in_place), ending)
 
     def _results(self) -> list[str]:
         block: Block = []
@@ -105,7 +114,7 @@ class Forward(Body):
 
     def _requirements(self) -> list[str]:
         conditions, lines = self.module.conditions, []
-        sizes = SizePrinter(self.module.axes, self.dtype, self.leading)
+        sizes = SizePrinter(self.module.axes)
         for requirement, modes in self.layer.requirements().items():
             if not requirement.condition.is_const(1):
                 tests = [conditions.test(modes), sizes.failure(requirement.condition)]

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
-from sympy.printing.pycode import PythonCodePrinter
-
 from bngraph.codegen.conditions import Conditions
 from bngraph.codegen.names import Namer, ascii_text, identifiers_in
 from bngraph.codegen.wrapping import wrap_python
@@ -15,35 +13,31 @@ from bngraph.targets.layer import MARK, Layer
 from bngraph.targets.python.axes import AxesClass
 from bngraph.targets.python.printer import ArrayPrinter
 from bngraph.targets.python.sizes import size_options
-from bngraph.targets.python.syntax import LOGIC, docstring, sections, source_lines, value_text
+from bngraph.targets.python.syntax import LOGIC, docstring, sections, value_text
 
 # What the emitted code itself refers to, and the names that linters find ambiguous.
 _RESERVED = {
-    *PythonCodePrinter.reserved_words,
     *keyword.kwlist,
-    *("np", "jax", "jnp", "torch", "math", "self", "layout", "l", "O", "I"),
+    *("np", "jax", "jnp", "torch", "math", "self", "layout", "print", "exec", "l", "O", "I"),
     *("range", "len", "tuple", "isinstance", "int", "dict", "ValueError", "TypeError"),
 }
 
-SHARED_HELPERS = {
-    "_split": '''
-        def _split(length, /, **parts):
-            """The sizes of a dimension's parts. One of them may be left to follow from the rest."""
-            missing = [name for name, size in parts.items() if size is None]
-            if len(missing) > (length is not None):
-                raise ValueError(f"give the size of {' or '.join(missing)}")
-            known = math.prod([size for size in parts.values() if size is not None])
-            length = known if length is None else length
-            if known < 1 or (length % known if missing else length != known):
-                raise ValueError(f"a dimension of length {length} does not split into {parts}")
-            return [length // known if size is None else size for size in parts.values()]
-    ''',
-    "_check_shape": """
-        def _check_shape(name, array, shape):
-            if array is not None and array.shape != shape:
-                raise ValueError(f"{name} must have shape {shape}, not {tuple(array.shape)}")
-    """,
-}
+_SHARED_HELPERS = '''
+def _split(length, /, **parts):
+    """The sizes of a dimension's parts. One of them may be left to follow from the rest."""
+    missing = [name for name, size in parts.items() if size is None]
+    if len(missing) > (length is not None):
+        raise ValueError(f"give the size of {' or '.join(missing)}")
+    known = math.prod([size for size in parts.values() if size is not None])
+    length = known if length is None else length
+    if known < 1 or (length % known if missing else length != known):
+        raise ValueError(f"a dimension of length {length} does not split into {parts}")
+    return [length // known if size is None else size for size in parts.values()]
+
+def _check_shape(name, array, shape):
+    if array is not None and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {tuple(array.shape)}")
+'''
 
 
 class Module:
@@ -53,7 +47,8 @@ class Module:
     printer_type: ClassVar[type[ArrayPrinter]]
     # Each line is kept if the code uses the name beside it.
     imports: ClassVar[Mapping[str, str]]
-    helpers: ClassVar[Mapping[str, str]]
+    # Functions with a blank line between them, each of which is kept if the code calls it.
+    helpers: ClassVar[str]
 
     def __init__(self, layer: Layer) -> None:
         self.layer, signature = layer, layer.signature
@@ -139,10 +134,9 @@ class Module:
     def file(self, *definitions: Sequence[str]) -> dict[str, str]:
         """Adds the helpers and imports that the definitions use."""
         parts = [*definitions, self.axes.lines(self.axes_arguments), self.axes.layout_check()]
-        helpers = {**self.helpers, **SHARED_HELPERS}
-        for name, text in helpers.items():
-            if name in identifiers_in(_code_of(parts)):
-                parts.append(source_lines(text))
+        for text in (self.helpers + _SHARED_HELPERS).strip().split("\n\n"):
+            if text.removeprefix("def ").partition("(")[0] in identifiers_in(_code_of(parts)):
+                parts.append(text.splitlines())
         used = identifiers_in(_code_of(parts))
         imports = [line for line, name in self.imports.items() if name in used]
         origin = f"# {MARK}. Edit the rule, not this file."

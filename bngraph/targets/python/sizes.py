@@ -7,16 +7,8 @@ import sympy
 
 from bngraph.codegen.conditions import Conditions
 from bngraph.codegen.names import Namer, axis_word, identifiers_in
-from bngraph.graph.patterns import Item, is_run
-from bngraph.targets.frame import (
-    Frame,
-    Index,
-    Shaped,
-    index_text,
-    is_run_item,
-    solve_widths,
-    width_of,
-)
+from bngraph.graph.patterns import Item, is_run, is_run_item
+from bngraph.targets.frame import Frame, Index, Shaped, index_text, solve_widths, width_of
 from bngraph.targets.layer import Layer
 from bngraph.targets.python.syntax import conditional, refusal, tuple_text
 

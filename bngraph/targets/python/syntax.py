@@ -7,9 +7,9 @@ from numbers import Integral
 
 from bngraph.codegen.blocks import Block, Statement
 from bngraph.codegen.conditions import Logic
-from bngraph.codegen.names import ascii_text, paragraph
+from bngraph.codegen.names import ascii_text, prose
 from bngraph.codegen.printing import literal
-from bngraph.codegen.wrapping import PYTHON_WIDTH
+from bngraph.codegen.wrapping import PYTHON_WIDTH, indented
 from bngraph.graph.signature import SwitchValue
 
 INDENT = "    "
@@ -59,14 +59,6 @@ def conditional(test: str, if_true: str, if_false: str) -> str:
     return f"{if_true} if {test} else {if_false}"
 
 
-def indented(lines: Iterable[str]) -> list[str]:
-    return [INDENT + line if line else line for line in lines]
-
-
-def source_lines(text: str) -> list[str]:
-    return textwrap.dedent(text).strip("\n").splitlines()
-
-
 def render(block: Block) -> list[str]:
     lines = []
     for item in block:
@@ -93,11 +85,7 @@ def refusal(test: str, message: str) -> list[str]:
 
 
 def docstring(*paragraphs: str | list[str]) -> list[str]:
-    """Text is wrapped, and lists of lines are kept as they are."""
-    lines: list[str] = []
-    for each in filter(None, paragraphs):
-        wrapped = paragraph(each, TEXT_WIDTH - 2) if isinstance(each, str) else each
-        lines += [""] * bool(lines) + wrapped
+    lines = prose(paragraphs, TEXT_WIDTH - 2)
     lines = [line.replace("\\", "\\\\").replace('"""', r"\"\"\"") for line in lines]
     if len(lines) == 1 and not lines[0].endswith('"'):
         return [f'"""{lines[0]}"""']

@@ -12,11 +12,12 @@ that cover each run, and skip the lanes outside it. *Interleaved* columns take s
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from bngraph.schedule.arrays import Dim
+from bngraph.schedule.arrays import VECTOR_BYTES, Dim, Lengths, Storage, dims_of
+from bngraph.schedule.groups import Group
 
 # One load for a vector; one element that serves the whole vector; one load for each element.
 Access: TypeAlias = Literal["vector", "uniform", "scattered"]
@@ -101,3 +102,171 @@ class Geometry:
 def repeat_marker(name: str) -> str:
     """A made-up array, whose offset is 0 in one of the cells that share an element of `name`."""
     return f"#repeat {name}"
+
+
+# In vectors. Shorter runs are mostly edges.
+_SHORTEST_RAGGED_RUN = 8
+_JOINED_ROWS: Dim = ("#joined", 0)
+
+
+def geometries(group: Group, storage: Mapping[str, Storage], lengths: Lengths) -> list[Geometry]:
+    """None, if the group has no cells."""
+    space = _space_of(group, storage, lengths)
+    kept, dims = space.kept, space.dims
+    reduced = [dim for dim in dims if dim not in kept]
+    if not space.length(kept):
+        return []
+    found = [space.geometry(False, kept, reduced)]
+    if group.column_sums or not space.length(dims):
+        return found
+    if found[0].vector < space.widest:
+        found += _ragged(space, reduced)
+    if kept:
+        inner = dims[max(map(dims.index, kept)) + 1 :]
+        found.append(space.geometry(True, kept + inner, [d for d in reduced if d not in inner]))
+        if found[-1].vector < space.widest and not inner:
+            found += _interleaved(space, reduced)
+    return found
+
+
+@dataclass(frozen=True)
+class _Space:
+    """A group's dims, outermost first in its largest array, `lead`. None has length 1."""
+
+    dims: list[Dim]
+    kept: list[Dim]
+    nested: list[Dim]
+    lengths: Mapping[Dim, int]
+    arrays: Mapping[str, Storage]
+    lead: str
+
+    def length(self, dims: Sequence[Dim]) -> int:
+        return math.prod(self.lengths[dim] for dim in dims)
+
+    @property
+    def widest(self) -> int:
+        return VECTOR_BYTES // self.arrays[self.lead].item_bytes
+
+    def geometry(self, columns: bool, fixed: Sequence[Dim], walked: Sequence[Dim]) -> Geometry:
+        """With the widest vector that the lead allows."""
+        along, lead = fixed if columns else walked, self.arrays[self.lead]
+        vector = self.widest if self.length(self.dims) else 1
+        while vector > 1 and self.access(lead, along, vector) != "vector":
+            vector //= 2
+        shared = 0
+        while shared < len(along) and along[-1 - shared] == self.dims[-1 - shared]:
+            shared += 1
+        return Geometry(
+            columns=columns,
+            vector=vector,
+            fixed=self.merged(fixed),
+            walked=self.merged(walked),
+            walked_dims=tuple(walked),
+            cells=self.length(self.kept),
+            nested=self.length(self.nested),
+            access={name: self.access(array, along, vector) for name, array in self.arrays.items()},
+            item_bytes=lead.item_bytes,
+            run=max(self.length(along[len(along) - shared :]), 1),
+        )
+
+    def merged(self, dims: Sequence[Dim]) -> tuple[Extent, ...]:
+        extents: list[Extent] = []
+        for dim in dims:
+            length = self.lengths[dim]
+            strides = {name: array.strides.get(dim, 0) for name, array in self.arrays.items()}
+            if extents and all(extents[-1].strides[n] == s * length for n, s in strides.items()):
+                length *= extents.pop().length
+            extents.append(Extent(length, strides))
+        return tuple(extents)
+
+    def access(self, array: Storage, along: Sequence[Dim], vector: int) -> Access:
+        spanned: list[Dim] = []
+        dense = True
+        for dim in reversed(along):
+            if self.length(spanned) % vector == 0:
+                break
+            dense &= array.strides.get(dim, 0) == self.length(spanned)
+            spanned.append(dim)
+        if self.length(spanned) % vector:
+            return "scattered"
+        if spanned and not any(array.strides.get(dim) for dim in spanned):
+            return "uniform"
+        unit = min(vector, VECTOR_BYTES // array.item_bytes)
+        aligned = array.alignment % (unit * array.item_bytes) == 0 and all(
+            array.strides.get(dim, 0) % unit == 0 for dim in self.dims if dim not in spanned
+        )
+        return "vector" if dense and aligned and array.packing in (1, vector) else "scattered"
+
+
+def _space_of(group: Group, storage: Mapping[str, Storage], lengths: Lengths) -> _Space:
+    sizes = {(axis, i): lengths[axis][i] for axis, i in dims_of(sorted(group.domain), lengths)}
+    dims = [dim for dim, size in sizes.items() if size != 1]
+    names = [*group.loads.values(), *(s.name for s in group.element_stores + group.cell_stores)]
+    arrays = {name: storage[name] for name in names if name in storage}
+    lead = max(arrays, key=lambda n: (arrays[n].elements(lengths), arrays[n].dtype != "bool"))
+    for store in group.cell_stores:
+        if lacking := [dim for dim in dims if dim[0] in group.kept - store.axes]:
+            arrays[repeat_marker(store.name)] = Storage("bool", dict.fromkeys(lacking, 1))
+    dims.sort(key=lambda dim: -abs(arrays[lead].strides.get(dim) or math.inf))
+    nested = [dim for dim in dims if dim[0] in group.nested]
+    kept = [dim for dim in dims if dim[0] in group.kept - group.nested] + nested
+    return _Space(dims, kept, nested, sizes, arrays, lead)
+
+
+def _ragged(space: _Space, reduced: Sequence[Dim]) -> Iterator[Geometry]:
+    if not reduced:
+        return
+    *outer, run = space.merged(reduced)
+    vector, others = space.widest, [*space.merged(space.kept), *outer]
+
+    def access(name: str) -> Access:
+        array = space.arrays[name]
+        last = sum(extent.strides[name] * (extent.length - 1) for extent in (*others, run))
+        # An aligned vector must start where the lead's does, and never reach outside the array.
+        like_lead = all(
+            each.strides[name] >= 0
+            and (each.strides[name] - each.strides[space.lead]) % vector == 0
+            for each in others
+        )
+        aligned = array.alignment == VECTOR_BYTES and (last + 1) % vector == 0
+        if run.strides[name] == 1 and like_lead and aligned and array.packing in (1, vector):
+            return "vector"
+        return "scattered" if run.strides[name] else "uniform"
+
+    if run.length >= _SHORTEST_RAGGED_RUN * vector and access(space.lead) == "vector":
+        latest_start = vector - math.gcd(vector, *(each.strides[space.lead] for each in others))
+        yield replace(
+            space.geometry(False, space.kept, reduced),
+            vector=vector,
+            walked=tuple(outer),
+            access={name: access(name) for name in space.arrays},
+            ragged=Ragged(run, -(-(latest_start + run.length) // vector), space.lead),
+        )
+
+
+def _interleaved(space: _Space, reduced: Sequence[Dim]) -> Iterator[Geometry]:
+    """Joins rows, from the dims just outside the cells, until they make whole vectors."""
+    after = max(map(space.dims.index, reduced), default=len(space.dims)) + 1
+    inner = space.dims[after:]
+    before = max((space.dims.index(dim) for dim in space.kept if dim not in inner), default=-1)
+    rows = space.dims[before + 1 : after]
+    count = space.widest // math.gcd(space.widest, space.length(inner))
+    if not inner or space.kept[-len(inner) :] != inner or not set(space.nested) <= set(inner):
+        return
+    if count == 1 or len(space.merged(rows)) > 1 or space.length(rows) % count:
+        return
+
+    def with_rows_joined(array: Storage) -> Storage:
+        step = array.strides.get(rows[-1], 0)
+        return replace(array, strides={**array.strides, rows[-1]: step * count, _JOINED_ROWS: step})
+
+    joined = replace(
+        space,
+        dims=[*space.dims[: before + 1], rows[-1], _JOINED_ROWS, *inner],
+        lengths={**space.lengths, rows[-1]: space.length(rows) // count, _JOINED_ROWS: count},
+        arrays={name: with_rows_joined(array) for name, array in space.arrays.items()},
+    )
+    fixed = [*space.kept[: -len(inner)], _JOINED_ROWS, *inner]
+    geometry = joined.geometry(True, fixed, [dim for dim in reduced if dim not in rows[:-1]])
+    if geometry.vector == space.widest:
+        yield replace(geometry, interleaved=space.length(inner))

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from bngraph.backends.cuda.planner.cost import NEEDLESS_REREADING, load_of, microseconds
 from bngraph.backends.cuda.planner.demands import demands_of
 from bngraph.backends.cuda.planner.device import Device
-from bngraph.backends.cuda.planner.geometries import geometries
-from bngraph.backends.cuda.planner.geometry import Geometry
+from bngraph.backends.cuda.planner.geometry import Geometry, geometries
 from bngraph.backends.cuda.planner.launch import Launch, launches_of
 from bngraph.backends.cuda.planner.tiling import tilings
 from bngraph.schedule.arrays import Call, Storage, dense_storage, dims_of

@@ -8,8 +8,8 @@ from typing import Any
 
 from bngraph.codegen.names import camel_case
 from bngraph.graph.definition import Rule
-from bngraph.graph.patterns import Pattern, is_run
-from bngraph.targets.frame import channels_last, is_run_item, pattern_of
+from bngraph.graph.patterns import Pattern, is_run, is_run_item
+from bngraph.targets.frame import channels_last, pattern_of
 from bngraph.targets.layer import Layer
 from bngraph.targets.paddle.positions import both_layouts, can_follow_layout
 from bngraph.targets.paddle.schema.attributes import POSITION_NAMES, switch_type

@@ -16,7 +16,7 @@ from bngraph.backends.cuda.planner.cost import Constants, Load, load_of, microse
 from bngraph.backends.cuda.planner.demands import demands_of
 from bngraph.backends.cuda.planner.device import DEVICES
 from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
-from bngraph.backends.cuda.planner.geometries import geometries
+from bngraph.backends.cuda.planner.geometry import geometries
 from bngraph.backends.cuda.planner.launch import Launch
 from bngraph.backends.cuda.planner.tiling import BlockShape, Tiling, blocks_per_sm, shared_layout
 from bngraph.rules import batch_norm
