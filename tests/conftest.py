@@ -45,9 +45,11 @@ def full(request):
     return request.config.getoption("--full")
 
 
-@pytest.fixture(params=["numpy", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "numpy", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def library(request):
     """Each back end's array library, with `from_numpy` and `to_numpy`."""
+    from bngraph import use_backend
     from bngraph.backends.libraries import named_library
 
-    return named_library(request.param)
+    with use_backend("numpy" if request.param == "numpy" else None):
+        yield named_library(request.param)

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from pkgutil import resolve_name
+from importlib import import_module
 from typing import NamedTuple
 
 from bngraph.backends.interface import Library, Runner
@@ -25,6 +25,7 @@ def _on_host(library: Library) -> bool:
 # The first that takes an array is its default, and the others are its fallbacks, in order.
 TABLE = {
     "cuda": Backend(lambda library: library.gpu is not None, "cuda.tuning:tuned_runner"),
+    "cpu": Backend(_on_host, "cpu.runner:cpu_runner"),
     "numpy": Backend(_on_host, "numpy_backend:NumpyRunner"),
     "operations": Backend(
         lambda library: library.name.startswith("PyTorch"), "operations.runner:OperationsRunner"
@@ -62,12 +63,20 @@ def backends_for(library: Library, chosen: str | None) -> list[str]:
     return able[able.index(chosen) :] if chosen and _checked(chosen) in able else able
 
 
+def _maker(name: str) -> Callable[[Call, Library], Runner]:
+    module, _, function = TABLE[name].maker.partition(":")
+    try:
+        maker: Callable[..., Runner] = getattr(import_module(f"bngraph.backends.{module}"), function)
+    except (ImportError, OSError) as error:
+        raise BackendError(f"it cannot be loaded: {error}") from error
+    return maker
+
+
 def prepare(call: Call, library: Library, chosen: str | None = None) -> Runner:
     """With `BNGRAPH_STRICT=1`, a back end that cannot prepare the call is an error."""
     name, *fallbacks = backends_for(library, chosen)
     try:
-        runner: Runner = resolve_name(f"bngraph.backends.{TABLE[name].maker}")(call, library)
-        return runner
+        return _maker(name)(call, library)
     except BackendError as error:
         if not fallbacks or os.environ.get("BNGRAPH_STRICT", "0") not in ("", "0"):
             raise

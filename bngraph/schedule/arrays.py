@@ -14,6 +14,7 @@ Lengths: TypeAlias = Mapping[str, tuple[int, ...]]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "bool": 1, "uint8": 1}
+ITEM_BYTES |= {"int32": 4, "int64": 8}
 VECTOR_BYTES = 16
 
 

@@ -64,6 +64,11 @@ class Group:
     def stores(self) -> tuple[Store, ...]:
         return self.element_stores + self.cell_stores + self.column_sums
 
+    @property
+    def column_axes(self) -> Axes:
+        """The kept axes that the column sums run down."""
+        return self.domain - self.column_sums[0].axes if self.column_sums else frozenset()
+
     @cached_property
     def sweeps(self) -> int:
         levels = [store.level + 1 for store in self.element_stores + self.column_sums]

@@ -15,7 +15,7 @@ from bngraph.errors import BackendError, OptionError
 
 __all__ = ["BACKENDS", "gpu_available", "library_of", "named_library", "numpy_dtype"]
 
-BACKENDS = ("numpy", "cuda", "emulator")
+BACKENDS = ("cpu", "numpy", "cuda", "emulator")
 
 _finders: dict[type, Callable[[Any], Library]] = {}
 
@@ -51,7 +51,7 @@ def _finder_for(kind: type) -> Callable[[Any], Library] | None:
 
 
 def named_library(name: str) -> Library:
-    if name == "numpy":
+    if name in ("cpu", "numpy"):
         return NUMPY
     if name == "cuda":
         from bngraph.backends.cuda.card import cuda_errors, cupy_cuda

@@ -1,5 +1,7 @@
-"""Arrays in host memory, which the NumPy back end takes."""
+"""Arrays in host memory, which the `cpu` and `numpy` back ends take."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -19,8 +21,12 @@ from bngraph.errors import ArrayError, BackendError
 _NO_DEVICE = nullcontext()
 
 
-class HostLibrary:
+class HostLibrary(ABC):
     gpu = None
+
+    @abstractmethod
+    def maker(self, form: Form) -> Callable[[], tuple[Any, int]]:
+        """A quick way to allocate such arrays. It returns each with its address."""
 
     def activate(self) -> AbstractContextManager[object]:
         return _NO_DEVICE
@@ -55,6 +61,9 @@ class NumPyLibrary(HostLibrary):
             return np.ndarray(form.shape, numpy_dtype(form.dtype), strides=strides)
         except MemoryError:
             raise out_of_memory(self.name, form) from None
+
+    def maker(self, form: Form) -> Callable[[], tuple[Any, int]]:
+        return lambda: (array := self.empty(form), array.ctypes.data)
 
     def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(array)

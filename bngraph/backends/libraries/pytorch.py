@@ -1,5 +1,6 @@
-"""PyTorch tensors: by address on a GPU, and as NumPy views on the CPU."""
+"""PyTorch tensors: by address, and on the CPU as NumPy views too."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -66,6 +67,18 @@ class TensorLibrary:
 class TorchCpuLibrary(TensorLibrary, HostLibrary):
     name = "PyTorch on cpu"
     device = torch.device("cpu")
+
+    def maker(self, form: Form) -> Callable[[], tuple[Any, int]]:
+        shape, strides, dtype, device = form.shape, form.strides, _DTYPES[form.dtype], self.device
+
+        def make() -> tuple[torch.Tensor, int]:
+            try:
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            except RuntimeError:
+                tensor = self.empty(form)  # which names the cause
+            return tensor, tensor.data_ptr()
+
+        return make
 
     def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
         self.address(array)

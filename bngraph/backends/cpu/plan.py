@@ -1,0 +1,235 @@
+"""The CPU kernels of a call: a value made from shapes, strides, dtypes and a host."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from bngraph.backends.cpu.host import Host
+from bngraph.backends.cpu.layout import Layout, Loop, element_arrays, layout_of
+from bngraph.backends.cpu.slab import CELL_LANES, PARTIALS, Variant, slab_capacity
+from bngraph.backends.cpu.tiling import Tiling, ceil_div, tiling_of
+from bngraph.graph.node import walk
+from bngraph.schedule.arrays import Call, Storage, dense_storage, dims_of
+from bngraph.schedule.fusion import Fusions, fuse
+from bngraph.schedule.groups import Group, Schedule
+
+# Best first. The last suits any order in memory.
+_FUSIONS = (
+    Fusions(nested=True, columns=True, partial_columns=True),
+    Fusions(nested=True, columns=True),
+    Fusions(columns=True),
+    Fusions(),
+)
+_PREFETCH_BYTES = 2 << 10
+# A shorter stretch of a result has too few whole cache lines to stream.
+_SHORTEST_STREAM_BYTES = 512
+
+
+class Launch(NamedTuple):
+    tasks: int
+    # About how many bytes it moves, which decides whether threads are worth waking.
+    nbytes: int
+    # A word that is missing is zero.
+    words: Mapping[Hashable, int | float]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    variant: Variant
+    layout: Layout
+    tiling: Tiling
+    launches: tuple[Launch, ...]
+    # What it reads and writes, counting again whatever cannot have stayed in the core's cache.
+    traffic: int
+
+
+@dataclass(frozen=True, eq=False)
+class CpuPlan:
+    call: Call
+    host: Host
+    schedule: Schedule
+    kernels: tuple[Kernel, ...]
+    # The bytes of each array that lives only for the call.
+    workspace: Mapping[str, int]
+
+
+def plan_cpu(call: Call, host: Host) -> CpuPlan:
+    """No axis of the call may be empty."""
+    plans = (_Planner(call, host, fuse(call.program, fusions)).plan() for fusions in _FUSIONS)
+    return next(plan for plan in plans if plan)
+
+
+@lru_cache(maxsize=1024)
+def _storing_last(group: Group) -> Group:
+    """Moves all stores to a last sweep that has no totals, since only such a sweep streams."""
+    if group.sweeps == len(group.stages):
+        return group
+    stores = tuple(replace(store, level=len(group.stages)) for store in group.element_stores)
+    return replace(group, element_stores=stores)
+
+
+class _Planner:
+    def __init__(self, call: Call, host: Host, schedule: Schedule) -> None:
+        self.call, self.host, self.schedule = call, host, schedule
+        self.storage, self.lengths = dict(call.storage), dict(call.lengths)
+        self.partials = 0
+
+    def plan(self) -> CpuPlan | None:
+        kernels = []
+        for group in map(_storing_last, self.schedule.groups):
+            self.place_temporaries(group)
+            layout = layout_of(group, self.storage, self.lengths)
+            period = layout.inner.length if layout and (group.rounds or layout.folded) else 1
+            if layout is None or period > slab_capacity(group):
+                return None
+            kernels.append(self.kernel(group, layout, period))
+        workspace = {name: self.nbytes(name) for name in self.schedule.temporaries}
+        workspace[PARTIALS] = 8 * self.partials
+        return CpuPlan(self.call, self.host, self.schedule, tuple(kernels), workspace)
+
+    def nbytes(self, name: str) -> int:
+        return self.storage[name].nbytes(self.lengths)
+
+    def place_temporaries(self, group: Group) -> None:
+        """They lie in the order of the group's largest array."""
+        arrays = [self.storage[name] for name in group.loads.values() if name in self.storage]
+        lead = max(arrays, key=lambda a: a.elements(self.lengths), default=Storage("bool", {}))
+        for store in group.element_stores + group.cell_stores:
+            if store.name in self.schedule.temporaries:
+                dims = dims_of(sorted(store.axes), self.lengths)
+                dims.sort(key=lambda dim: -abs(lead.strides.get(dim, 0)))
+                self.storage[store.name] = dense_storage(dims, self.lengths, "float64")
+
+    def kernel(self, group: Group, layout: Layout, period: int) -> Kernel:
+        large = [n for node, n in group.loads.items() if node.axes == group.domain]
+        large = [n for n in large if n in group.readers] or element_arrays(group)
+        element_bytes = sum(self.storage[name].item_bytes for name in large) or 1
+        columns = bool(group.column_sums)
+        tiling = tiling_of(layout, self.host, element_bytes, slab_capacity(group), period, columns)
+        words = self.loop_words(layout, tiling) | self.place_shares(group, layout, tiling)
+        words |= self.hints(group, layout, tiling)
+        roots = [node for level in range(group.sweeps) for node in group.coefficients(level)]
+        roots += [each.term for step in group.rounds for each in step.accumulators]
+        for node in walk([*roots, *(store.node for store in group.cell_stores)]):
+            if node.op == "size":
+                words["size", node] = float(math.prod(math.prod(self.lengths[a]) for a in node.attr))
+        names = [*layout.run.strides, *(store.name for store in group.column_sums)]
+        variant = Variant(
+            group,
+            self.call.dtype,
+            self.host.lanes,
+            layout.across,
+            layout.folded,
+            len(layout.lines),
+            len(layout.planes),
+            dtypes=tuple((name, self.storage[name].dtype) for name in names),
+            access=tuple((name, layout.access(name)) for name in element_arrays(group)),
+        )
+        nbytes = layout.line_count * layout.cells * layout.cell_elements * element_bytes
+        launches = tuple(self.launches(group, layout, tiling, nbytes, words))
+        stays = tiling.resident or (tiling.parts == 1 and not layout.across)
+        reads = {n: 1 if stays else len(group.readers.get(n, [0])) for n in group.loads.values()}
+        traffic = sum(self.nbytes(n) * times for n, times in reads.items() if n in self.storage)
+        traffic += sum(self.nbytes(store.name) for store in group.stores)
+        return Kernel(variant, layout, tiling, launches, traffic)
+
+    def loop_words(self, layout: Layout, tiling: Tiling) -> dict[Hashable, int | float]:
+        loops = {"outer": layout.outer, "inner": layout.inner, **_element_loops(layout)}
+        loops |= {f"line{k}": loop for k, loop in enumerate(layout.lines)}
+        chunks = ceil_div(layout.cells, tiling.chunk)
+        words: dict[Hashable, int | float] = {
+            ("cells",): layout.cells,
+            ("slab",): tiling.slab,
+            ("slabs",): ceil_div(layout.cells, tiling.slab),
+            ("chunk",): tiling.chunk,
+            ("chunks",): chunks,
+            ("owners",): chunks * layout.line_count,
+            ("parts",): tiling.parts,
+            ("pieces",): tiling.pieces,
+        }
+        for key, loop in loops.items():
+            words["length", key] = loop.length
+            words |= {("stride", key, name): stride for name, stride in loop.strides.items()}
+        for key, extent in (("rows", tiling.piece_rows), ("run", tiling.piece_run)):
+            words["piece", key], words["pieces", key] = extent, ceil_div(loops[key].length, extent)
+        return words
+
+    def place_shares(
+        self, group: Group, layout: Layout, tiling: Tiling
+    ) -> dict[Hashable, int | float]:
+        """Each chunk has a dense array of column sums; across cells, one for each lane."""
+        if not group.column_sums:
+            return {}
+        axis, elements = group.share_axis, _element_loops(layout)
+        shares = [ceil_div(layout.cells, tiling.chunk), self.host.lanes if layout.across else 1]
+        dims = []
+        for loop in layout.lines:
+            if loop.dims and loop.dims[0][0] in group.column_axes:
+                dims.append((axis, len(shares)))
+                shares.append(loop.length)
+            else:
+                dims += loop.dims
+        dims += [(axis, 0), *(dim for loop in elements.values() for dim in loop.dims), (axis, 1)]
+        self.lengths[axis] = tuple(shares)
+        dtype = "float64" if self.call.dtype == "float64" or not group.full_size else "float32"
+        storage = dense_storage(dims, self.lengths, dtype)
+        words: dict[Hashable, int | float] = {("share",): storage.strides[axis, 0]}
+        for store in group.column_sums:
+            self.storage[store.name] = storage
+            for key, loop in elements.items():
+                words["stride", key, store.name] = storage.strides[(loop.dims or [(axis, 1)])[-1]]
+        return words
+
+    def hints(self, group: Group, layout: Layout, tiling: Tiling) -> dict[Hashable, int | float]:
+        """How far ahead each sweep prefetches, and whether results bypass the cache."""
+        words: dict[Hashable, int | float] = {}
+        for name, levels in group.readers.items():
+            near = _PREFETCH_BYTES // self.storage[name].item_bytes
+            slab = tiling.slab * layout.inner.strides[name]
+            if layout.across:
+                ahead = max(tiling.piece_run * layout.run.strides[name], near)
+            else:
+                ahead = max(slab, near) if tiling.resident else near
+            words |= {("ahead", level, name): ahead for level in levels}
+        new = [store.name for store in group.element_stores if store.name in self.call.forms]
+        if new and len(new) == len(group.element_stores):
+            stretch = min(tiling.slab, layout.cells) if layout.across else layout.run.length
+            stretch *= max(self.storage[name].item_bytes for name in new)
+            large = sum(map(self.nbytes, new)) > self.host.shared_cache_bytes // 2
+            words["streams",] = large and stretch >= _SHORTEST_STREAM_BYTES
+        return words
+
+    def launches(
+        self,
+        group: Group,
+        layout: Layout,
+        tiling: Tiling,
+        nbytes: int,
+        words: dict[Hashable, int | float],
+    ) -> Iterator[Launch]:
+        owners, levels, stages = int(words["owners",]), range(group.sweeps), len(group.stages)
+        if tiling.parts == 1 or not stages:
+            steps = {(step, level): 1 for level in levels for step in ("sweeps", "settles")}
+            yield Launch(owners * tiling.parts, nbytes, {**words, **steps, ("finishes",): 1})
+            return
+        pitch = words["pitch",] = ceil_div(tiling.slab, CELL_LANES) * CELL_LANES
+        slots, end = layout.line_count * int(words["slabs",]) * tiling.parts, 0
+        for level, stage in enumerate(group.stages):
+            words["partials", level], end = end, end + slots * pitch * len(stage.accumulators)
+        self.partials = max(self.partials, end)
+        for level in levels:
+            known = words | {(s, early): 1 for early in range(level) for s in ("gathers", "settles")}
+            known["leaves", level] = 1
+            # Going back over the parts begins with those that are still in the cache.
+            sweep = {("sweeps", level): 1, ("backwards",): level % 2}
+            yield Launch(owners * tiling.parts, nbytes, {**known, **sweep})
+            if level < stages:
+                merge = {("gathers", level): tiling.parts, ("settles", level): 1}
+                yield Launch(owners, 8 * end, {**known, **merge, ("finishes",): level == stages - 1})
+
+
+def _element_loops(layout: Layout) -> dict[str, Loop]:
+    planes = {f"plane{k}": loop for k, loop in enumerate(layout.planes)}
+    return {**planes, "rows": layout.rows, "run": layout.run}
