@@ -45,6 +45,16 @@ def full(request):
     return request.config.getoption("--full")
 
 
+@pytest.fixture(params=["cpu", "numpy"])
+def host(request):
+    """NumPy's arrays, on each back end that takes them."""
+    from bngraph import use_backend
+    from bngraph.backends.libraries import named_library
+
+    with use_backend(request.param):
+        yield named_library(request.param)
+
+
 @pytest.fixture(params=["cpu", "numpy", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def library(request):
     """Each back end's array library, with `from_numpy` and `to_numpy`."""

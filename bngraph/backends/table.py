@@ -66,7 +66,9 @@ def backends_for(library: Library, chosen: str | None) -> list[str]:
 def _maker(name: str) -> Callable[[Call, Library], Runner]:
     module, _, function = TABLE[name].maker.partition(":")
     try:
-        maker: Callable[..., Runner] = getattr(import_module(f"bngraph.backends.{module}"), function)
+        maker: Callable[..., Runner] = getattr(
+            import_module(f"bngraph.backends.{module}"), function
+        )
     except (ImportError, OSError) as error:
         raise BackendError(f"it cannot be loaded: {error}") from error
     return maker

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bngraph import rules
@@ -35,7 +35,29 @@ _LARGE_SHAPES = ((128, 256, 56, 56), (128, 512, 28, 28), (128, 1024, 14, 14))
 _ROWS = ((16384, 1024), (16384, 4096))
 _GROUPED = (32, 320, 64, 64)
 
-SUITES = ("resnet50", "shapes", "odd", "eval", "fused", "norms")
+# Sized for a CPU, each with the dtype that it has unless one is asked for.
+_CPU_TRAINING = (
+    (rules.batch_norm, (32, 256, 56, 56), "NCHW", "float32"),
+    (rules.batch_norm, (32, 512, 28, 28), "NCHW", "float32"),
+    (rules.batch_norm, (32, 1024, 14, 14), "NCHW", "float32"),
+    (rules.batch_norm, (32, 2048, 7, 7), "NCHW", "float32"),
+    (rules.batch_norm, (8, 16, 8, 8), "NCHW", "float32"),
+    (rules.batch_norm, (32, 112, 112, 64), "NHWC", "float32"),
+    (rules.batch_norm, (32, 14, 14, 256), "NHWC", "float32"),
+    (rules.batch_norm, (32, 56, 56, 256), "NHWC", "bfloat16"),
+    (rules.batch_norm, (8192, 1024), "NC", "float32"),
+    (rules.layer_norm, (2048, 4096), None, "float32"),
+    (rules.layer_norm, (16384, 768), None, "float32"),
+    (rules.rms_norm, (4096, 4096), None, "bfloat16"),
+    (rules.group_norm, (8, 320, 64, 64), "NCHW", "float32"),
+    (rules.batch_norm_add_relu, (32, 512, 28, 28), "NCHW", "float32"),
+    (rules.masked_batch_norm, (32, 512, 1000), "NCL", "float32"),
+    (rules.add_rms_norm, (4096, 4096), None, "bfloat16"),
+    (rules.adaptive_layer_norm, (32, 256, 1152), None, "float32"),
+)
+_CPU_EVAL = (((32, 512, 28, 28), "NCHW"), ((32, 28, 28, 512), "NHWC"))
+
+SUITES = ("resnet50", "shapes", "odd", "eval", "fused", "norms", "cpu")
 
 # A CPU takes this share of each batch, and of the elements of a rule's default shape.
 _CPU_SHARE = 32
@@ -78,6 +100,8 @@ def shape_text(shape: tuple[int, ...] | list[int]) -> str:
 
 
 def suite_cases(suite: str, dtypes: tuple[str, ...], on_card: bool) -> list[Case]:
+    if suite == "cpu":
+        return _cpu_cases(dtypes)
     cases = []
     for dtype in dtypes:
         for rule, (batch, *rest), layout, options, layers in _members(suite):
@@ -85,6 +109,18 @@ def suite_cases(suite: str, dtypes: tuple[str, ...], on_card: bool) -> list[Case
             given = {**options, "layout": layout} if layout else options
             cases.append(Case(rule, shape, dtype, given, suite, layers))
     return sorted(cases, key=lambda case: (dtypes.index(case.dtype), case.title))
+
+
+def _cpu_cases(dtypes: tuple[str, ...]) -> list[Case]:
+    cases = [
+        Case(rule, shape, dtype, {"layout": layout} if layout else {}, "cpu")
+        for rule, shape, layout, dtype in _CPU_TRAINING
+    ]
+    cases += [
+        Case(rules.batch_norm, shape, "float32", {"training": False, "layout": layout}, "cpu")
+        for shape, layout in _CPU_EVAL
+    ]
+    return [replace(case, dtype=dtype) for dtype in dtypes for case in cases] or cases
 
 
 _Member = tuple[Rule, tuple[int, ...], str | None, dict[str, Any], int]

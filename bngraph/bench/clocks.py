@@ -2,20 +2,22 @@
 
 import itertools
 import math
-import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 
+from bngraph.backends.cpu.host import this_host
+
 Run: TypeAlias = Callable[[int], object]
 
+_Key = TypeVar("_Key")
 _REPEATS = 7
 _FEWEST_ROTATED_BYTES = 250e6
-_MOST_COPIES = 256
+_MOST_COPIES, _MOST_TURNS = 256, 200
 
 
 class Clock:
@@ -26,7 +28,7 @@ class Clock:
     def __init__(self, repeats: int = _REPEATS) -> None:
         self.repeats = repeats
         self.device = torch.device("cpu")
-        self.name = f"CPU ({platform.machine()}, PyTorch on {torch.get_num_threads()} threads)"
+        self.name = f"CPU ({this_host().cpu}, {torch.get_num_threads()} threads)"
         self.cache_bytes = 0
 
     def session(self) -> AbstractContextManager[object]:
@@ -59,6 +61,22 @@ class Clock:
             rounds.append(time.perf_counter() - start)
             del results
         return statistics.median(rounds[1:]) * 1e6 / copies
+
+    def in_turns(
+        self, runs: Mapping[_Key, Callable[[], object]], seconds: float
+    ) -> dict[_Key, float]:
+        """Each one's median in µs. Taking turns makes a change in the host's speed fall on all."""
+        times: dict[_Key, list[float]] = {key: [] for key in runs}
+        end = time.perf_counter() + seconds
+        for number in range(_MOST_TURNS):
+            for key, run in runs.items():
+                start = time.perf_counter()
+                run()
+                self.synchronize()
+                times[key].append(time.perf_counter() - start)
+            if number >= self.repeats and time.perf_counter() > end:
+                break
+        return {key: statistics.median(each[1:]) * 1e6 for key, each in times.items()}
 
 
 class CardClock(Clock):

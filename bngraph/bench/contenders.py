@@ -13,7 +13,6 @@ from bngraph.bench.composite import Composite
 from bngraph.bench.problem import Problem, Results, Torch
 from bngraph.graph.definition import Rule
 from bngraph.graph.node import walk
-from bngraph.op import Op
 
 # From a rule's inputs to its outputs. It updates state in place.
 Forward: TypeAlias = Callable[..., list[torch.Tensor]]
@@ -35,31 +34,14 @@ class Contender(ABC):
         """Of the first sample."""
         return Results(forwarded, self.problem.state(self.problem.samples[0]), gradients)
 
+    def wait(self, results: Any) -> object:
+        """Returns once `results` are there, for a contender that works in the background."""
+        return results
+
     def microseconds(self, clock: Clock, run: Run) -> tuple[float | None, float]:
         """Device time and wall time."""
         copies = len(self.problem.samples)
         return clock.device_microseconds(run, copies), clock.wall_microseconds(run, copies)
-
-
-class Bngraph(Contender):
-    """The operator itself, which takes CPU tensors to the NumPy back end."""
-
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self._op = Op(problem.case.rule, problem.case.settings)
-
-    def forward(self, copy: int) -> Any:
-        return self._op.forward(*self.problem.samples[copy].inputs.values())
-
-    def backward(self, copy: int, forwarded: Any) -> Any:
-        cotangents = self.problem.samples[copy].cotangents
-        dy = cotangents if self.problem.trace.returns_tuple else cotangents[0]
-        return self._op.backward(forwarded[1], dy)
-
-    def results(self, forwarded: Any, gradients: Any) -> Results:
-        trace, (y, _) = self.problem.trace, forwarded
-        outputs = list(y) if trace.returns_tuple else [y]
-        return super().results(outputs, [gradients[name] for name in trace.differentiable])
 
 
 class Autograd(Contender):
@@ -126,7 +108,12 @@ def native_forward(problem: Problem, batch_norm: Callable[..., Any]) -> Forward 
         total = x + residual
         return [functional.rms_norm(total, list(trailing), scale, eps), total]
 
+    def adaptive_layer_norm(x: Any, scale: Any, bias: Any) -> list[torch.Tensor]:
+        shape = (len(x), *[1] * len(lengths["..."]), *trailing)
+        return [functional.layer_norm(x, trailing, eps=eps) * scale.view(shape) + bias.view(shape)]
+
     forwards: dict[Rule, Any] = {
+        rules.adaptive_layer_norm: adaptive_layer_norm,
         rules.batch_norm: lambda *inputs: [normalized(*inputs)],
         rules.batch_norm_relu: lambda *inputs: [normalized(*inputs).relu()],
         rules.batch_norm_add_relu: lambda *inputs: [(normalized(*inputs[:5]) + inputs[5]).relu()],

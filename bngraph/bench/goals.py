@@ -1,8 +1,10 @@
-"""The speeds that bngraph aims for on an H100 or H200, and whether a run reached them."""
+"""The speeds aimed for on a CPU and on an H100 or H200, and whether a run reached them."""
 
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from bngraph import rules
 from bngraph.bench.records import PASSES, Measurement, ratio, resnet50_networks
 
 _LARGE_BYTES = 25e6
@@ -69,6 +71,39 @@ def _case_goals(measurements: Sequence[Measurement]) -> Iterator[Goal]:
     yield from worst("fused and masked", ["fused"], "torch.compile", 1.3)
     yield from worst("layer, RMS and group norm", ["norms"], "best", 1.0)
     yield from worst("layer, RMS and group norm", ["norms"], "floor", 0.8)
+
+
+def cpu_goals(measurements: Sequence[Measurement], memory_kept: bool) -> list[Goal]:
+    """For the `cpu` suite. Page faults are half of a large case's time unless memory is kept."""
+    plain = (rules.batch_norm, rules.layer_norm, rules.rms_norm, rules.group_norm)
+    cases = [each for each in measurements if each.case.suite == "cpu"]
+    frozen = [each for each in cases if not each.case.options.get("training", True)]
+    fused = [each for each in cases if each.case.rule not in plain]
+    training = [each for each in cases if each not in frozen + fused]
+    usual = [each for each in training if each.nbytes >= 1e6]
+    large = [each for each in usual if each.nbytes >= _LARGE_BYTES and memory_kept]
+    pytorch, found = ("aten", "torch.compile"), []
+    for what, chosen, peers, needed in (
+        ("training, geometric mean", usual, pytorch, 1.6 if memory_kept else 1.8),
+        ("training, 1 MB or more", usual, pytorch, 1.0),
+        ("training, 25 MB or more", large, ("floor",), 1 / 1.3),
+        ("a tiny call", [each for each in training if each not in usual], ("aten",), 1 / 1.5),
+        ("fused rules", fused, ("torch.compile",), 1.5),
+        ("eval mode", frozen, pytorch, 1.0),
+    ):
+        leads = [
+            (min(ratios), str(each.case))
+            for each in chosen
+            if (ratios := [lead for peer in peers if (lead := ratio([each], peer))])
+        ]
+        against = " and ".join(_SHOWN.get(peer, peer) for peer in peers)
+        if leads and "mean" in what:
+            found.append(
+                Goal(what, against, needed, statistics.geometric_mean(n for n, _ in leads))
+            )
+        elif leads:
+            found.append(Goal(f"{what} (worst: {min(leads)[1]})", against, needed, min(leads)[0]))
+    return found
 
 
 def step_goals(contenders: Mapping[str, Mapping[str, Any]]) -> list[Goal]:

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,11 +12,13 @@ from torch._functorch import config as autograd_compiler
 from bngraph import rules
 from bngraph.bench import contenders
 from bngraph.bench.cases import Case
-from bngraph.bench.clocks import Clock
+from bngraph.bench.clocks import Clock, Run
 from bngraph.bench.contenders import Contender
 from bngraph.bench.problem import TOLERANCES, Problem
-from bngraph.bench.records import OURS, Entry, Measurement, Times
+from bngraph.bench.records import OURS, PASSES, Entry, Measurement, Times
 from bngraph.errors import BackendError
+
+_SECONDS_ON_CPU = 2.0
 
 
 def _xla(problem: Problem) -> Contender:
@@ -34,7 +37,7 @@ def _stock_cupy(problem: Problem) -> Contender | None:
 
 # Each gives `None` for a rule that it does not have.
 MAKERS: dict[str, Callable[[Problem], Contender | None]] = {
-    OURS: contenders.Bngraph,
+    OURS: contenders.bngraph_layer,
     "cudnn": contenders.cudnn,
     "aten": contenders.aten,
     "eager": contenders.eager,
@@ -63,45 +66,83 @@ def measure(
     with clock.session(), autograd_compiler.patch(donated_buffer=False):
         try:
             problem.fill(copies)
-            measurement.floor = _floor(problem, clock)
+            streams = _streams(problem)
         except RuntimeError as error:
             measurement.entries[OURS] = Entry("failed", f"no reference: {_first_line(error)}")
             return measurement
+        waiting: dict[str, Contender] = {}
         for name in (OURS, *peers):
             starting(name)
             clock.release_memory()
-            if entry := _entry(name, problem, clock):
+            if entry := _entry(name, problem, clock, waiting):
                 measurement.entries[name] = entry
+        if clock.on_card:
+            floor = {
+                step: Times(
+                    clock.device_microseconds(run, copies), clock.wall_microseconds(run, copies)
+                )
+                for step, run in streams.items()
+            }
+        else:
+            floor = _time_in_turns(measurement, waiting, streams, clock)
+        measurement.floor = _in_proportion(floor, problem)
     return measurement
 
 
-def _floor(problem: Problem, clock: Clock) -> dict[str, Times]:
-    """`x + 1` moves two full-size arrays and `x + dy` three. A pass's floor is in proportion."""
-    copies, units = len(problem.samples), problem.floor_units()
+def _streams(problem: Problem) -> dict[str, Run]:
     random = partial(torch.randn, problem.elements, dtype=problem.dtype, device=problem.device)
-    xs, dys = ([random() for _ in range(copies)] for _ in range(2))
-    streams = {"forward": (2, lambda i: xs[i] + 1), "backward": (3, lambda i: xs[i] + dys[i])}
-    floor = {}
-    for name, (moved, run) in streams.items():
-        device, wall = clock.device_microseconds(run, copies), clock.wall_microseconds(run, copies)
-        share = units[name] / moved
-        floor[name] = Times(device and device * share, wall * share)
+    xs, dys = ([random() for _ in problem.samples] for _ in range(2))
+    return {"forward": lambda i: xs[i] + 1, "backward": lambda i: xs[i] + dys[i]}
+
+
+def _in_proportion(streams: dict[str, Times], problem: Problem) -> dict[str, Times]:
+    """`x + 1` moves two full-size arrays and `x + dy` three. A pass's floor is in proportion."""
+    units, floor = problem.floor_units(), {}
+    for (step, (device, wall)), moved in zip(streams.items(), (2, 3), strict=True):
+        floor[step] = Times(device and device * units[step] / moved, wall * units[step] / moved)
     return floor
 
 
-def _entry(name: str, problem: Problem, clock: Clock) -> Entry | None:
+def _time_in_turns(
+    measurement: Measurement, waiting: dict[str, Contender], streams: dict[str, Run], clock: Clock
+) -> dict[str, Times]:
+    """Each backward follows its forward, and frees the results of both. Returns the streams'."""
+    held: list[object] = []
+    runs: dict[tuple[str, str], Callable[[], object]] = {
+        ("floor", "forward"): lambda: held.append(streams["forward"](0)),
+        ("floor", "backward"): lambda: (streams["backward"](0), held.pop()),
+    }
+    for name, each in waiting.items():
+        runs[name, "forward"] = partial(lambda c: held.append(c.wait(c.forward(0))), each)
+        runs[name, "backward"] = partial(lambda c: c.wait(c.backward(0, held.pop())), each)
+    found = clock.in_turns(runs, _SECONDS_ON_CPU)
+    times = {name: {step: Times(None, found[name, step]) for step in PASSES} for name, _ in runs}
+    for name in waiting:
+        measurement.entries[name] = replace(measurement.entries[name], times=times[name])
+    return times["floor"]
+
+
+def _entry(
+    name: str, problem: Problem, clock: Clock, waiting: dict[str, Contender]
+) -> Entry | None:
+    """On a CPU, a contender that is right joins `waiting`, to be timed with the others."""
     problem.reset_state()
-    make = contenders.bngraph_layer if name == OURS and clock.on_card else MAKERS[name]
     try:
-        contender = make(problem)
-        return None if contender is None else _checked_then_timed(contender, clock)
+        if (contender := MAKERS[name](problem)) is None:
+            return None
+        entry = _checked(contender)
+        if entry.status == "timed" and clock.on_card:
+            return replace(entry, times=_times(contender, clock))
+        if entry.status == "timed":
+            waiting[name] = contender
+        return entry
     except Exception as error:  # a peer may raise anything, and that ends only its own turn
         if name == OURS and not isinstance(error, BackendError | torch.OutOfMemoryError):
             raise
         return Entry("failed", _first_line(error))
 
 
-def _checked_then_timed(contender: Contender, clock: Clock) -> Entry:
+def _checked(contender: Contender) -> Entry:
     problem = contender.problem
     first = contender.forward(0)
     errors = problem.errors(contender.results(first, contender.backward(0, first)))
@@ -109,10 +150,14 @@ def _checked_then_timed(contender: Contender, clock: Clock) -> Entry:
     error = errors[worst] if math.isfinite(errors[worst]) else None
     if error is None or error > TOLERANCES[problem.case.dtype]:
         return Entry("wrong", f"{worst} differs from float64 by {errors[worst]:.1e}", error)
+    return Entry("timed", error=error)
+
+
+def _times(contender: Contender, clock: Clock) -> dict[str, Times]:
     forward = Times(*contender.microseconds(clock, contender.forward))
-    forwarded = [contender.forward(copy) for copy in range(len(problem.samples))]
+    forwarded = [contender.forward(copy) for copy in range(len(contender.problem.samples))]
     backward = Times(*contender.microseconds(clock, lambda i: contender.backward(i, forwarded[i])))
-    return Entry("timed", error=error, times={"forward": forward, "backward": backward})
+    return {"forward": forward, "backward": backward}
 
 
 def _first_line(error: Exception) -> str:

@@ -25,8 +25,8 @@ CONTENDERS: dict[str, Callable[[nn.Module], Any]] = {
 }
 
 _DTYPES = ("float32", "float16", "bfloat16")
-# The batch, the image's side and the steps in one timed round.
-_ON_CARD, _ON_CPU = (128, 224, 10), (4, 64, 1)
+# The batch, the image's side, and a card's steps in one round or a CPU's seconds in all.
+_ON_CARD, _ON_CPU = (128, 224, 10), (16, 128, 20)
 # Each figure of a row, with its heading and its unit. Only a card replays a step from a graph.
 _COLUMNS = {"step_ms": ("wall ms", 1), "graph_ms": ("graph ms", 1), "peak_bytes": ("peak MB", 1e6)}
 _WARM_UP_STEPS, _ROUNDS = 3, 3
@@ -51,6 +51,7 @@ class _Trainer:
         order = torch.channels_last if work.channels_last else torch.contiguous_format
         model = NETWORKS[work.name]().to(device, memory_format=order)  # type: ignore[call-overload]
         self.model, self.dtype = CONTENDERS[contender](model), getattr(torch, work.dtype)
+        self.steps = work.steps
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
         shape = (work.batch, 3, work.side, work.side)
         self.images = torch.randn(shape, device=device).contiguous(memory_format=order)
@@ -79,23 +80,37 @@ class _Trainer:
         return growth + sum(tensor.nbytes for tensor in held)
 
 
-def _row(work: _Workload, contender: str, clock: Clock) -> dict[str, Any]:
-    row: dict[str, Any] = {"name": contender, **dict.fromkeys(_COLUMNS), "note": ""}
-    gc.collect()
-    clock.release_memory()
-    try:
-        with clock.session():
-            trainer = _Trainer(work, contender, clock.device)
-            for _ in range(_WARM_UP_STEPS):
-                trainer.step()
-            row["step_ms"] = clock.wall_microseconds(trainer.step, work.steps) / 1e3
-            row["peak_bytes"] = trainer.peak_bytes()
-            if replayed := clock.device_microseconds(trainer.step, 1):
-                row["graph_ms"] = replayed / 1e3
-    except (RuntimeError, ValueError) as error:
-        # No memory, or no compiler: the other contenders are still worth having.
-        row["note"] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return row
+def _rows(work: _Workload, contenders: Sequence[str], clock: Clock) -> list[dict[str, Any]]:
+    """A card holds one model at a time. On a CPU they take turns, since its speed drifts."""
+    rows: dict[str, dict[str, Any]] = {}
+    waiting: dict[str, Callable[[], None]] = {}
+    for name in contenders:
+        row = rows[name] = {"name": name, **dict.fromkeys(_COLUMNS), "note": ""}
+        gc.collect()
+        clock.release_memory()
+        try:
+            with clock.session():
+                step = _measured(_Trainer(work, name, clock.device), row, clock)
+            waiting |= {name: step} if step else {}
+        except (RuntimeError, ValueError) as error:
+            # No memory, or no compiler: the other contenders are still worth having.
+            row["note"] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    for name, microseconds in clock.in_turns(waiting, work.steps if waiting else 0).items():
+        rows[name]["step_ms"] = microseconds / 1e3
+    return list(rows.values())
+
+
+def _measured(trainer: _Trainer, row: dict[str, Any], clock: Clock) -> Callable[[], None] | None:
+    """Fills in the row. On a CPU, it returns the step that is still to be timed."""
+    for _ in range(_WARM_UP_STEPS):
+        trainer.step()
+    row["peak_bytes"] = trainer.peak_bytes()
+    if not clock.on_card:
+        return trainer.step
+    row["step_ms"] = clock.wall_microseconds(trainer.step, trainer.steps) / 1e3
+    if replayed := clock.device_microseconds(trainer.step, 1):
+        row["graph_ms"] = replayed / 1e3
+    return None
 
 
 def _overhead(clock: Clock) -> dict[str, float]:
@@ -126,6 +141,7 @@ def measure_model(
     channels_last: bool = False,
     steps: int | None = None,
     contenders: Sequence[str] | None = None,
+    on_card: bool = True,
 ) -> dict[str, Any]:
     """On the card if there is one. Without, the default sizes are small."""
     for what, chosen, known in (
@@ -135,7 +151,7 @@ def measure_model(
     ):
         if unknown := [each for each in chosen if each not in known]:
             raise OptionError(f"{unknown[0]!r} is no {what}: choose from {', '.join(known)}")
-    on_card = gpu_available() and torch.cuda.is_available()
+    on_card = on_card and gpu_available() and torch.cuda.is_available()
     clock = CardClock(_ROUNDS) if on_card else Clock(_ROUNDS)
     usual = _ON_CARD if on_card else _ON_CPU
     work = _Workload(
@@ -144,7 +160,7 @@ def measure_model(
     was_tuning = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = True
     try:
-        rows = [_row(work, contender, clock) for contender in contenders or CONTENDERS]
+        rows = _rows(work, contenders or list(CONTENDERS), clock)
     finally:
         torch.backends.cudnn.benchmark = was_tuning
     sizes = {key: value for key, value in vars(work).items() if key != "name"}
@@ -176,8 +192,4 @@ def render_model(record: dict[str, Any]) -> str:
         f"One BatchNorm2d on a tiny input, forward and backward: {overhead['bngraph_us']:.0f} µs, "
         f"{overhead['ratio']:.2f} times PyTorch's {overhead['stock_us']:.0f} µs.",
     ]
-    if record["device"].startswith("CPU"):
-        lines.append(
-            "On a CPU the layers run as PyTorch operations: this says nothing of the kernels."
-        )
     return "\n".join(lines)

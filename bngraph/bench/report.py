@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 
 from bngraph.bench.cases import shape_text
-from bngraph.bench.goals import Goal, goals
+from bngraph.bench.goals import Goal, cpu_goals, goals
 from bngraph.bench.records import (
     OURS,
     PASSES,
@@ -29,6 +29,9 @@ class Report:
     versions: Mapping[str, str]
     # Why each peer that was not run was left out.
     left_out: Mapping[str, str]
+    backend: str = "cuda"
+    # Whether the allocator was told to keep freed memory, which spares a CPU most page faults.
+    memory_kept: bool = False
     measurements: list[Measurement] = field(default_factory=list)
     interrupted: bool = False
 
@@ -38,13 +41,16 @@ class Report:
 
     @property
     def goals(self) -> list[Goal]:
+        if self.backend == "cpu":
+            return cpu_goals(self.measurements, self.memory_kept)
         return [] if self.no_gpu else goals(self.measurements)
 
     def as_json(self) -> dict[str, Any]:
         return {
             "device": self.device,
             "gpu": self.no_gpu is None,
-            "backend": "numpy" if self.no_gpu else "cuda",
+            "backend": self.backend,
+            "freed_memory_kept": self.memory_kept,
             "no_gpu_because": self.no_gpu,
             "versions": dict(self.versions),
             "peers_left_out": dict(self.left_out),
@@ -76,7 +82,7 @@ class Report:
         if networks := resnet50_networks(self.measurements):
             yield _network_table(networks)
         if self.goals:
-            yield goal_table(self.goals)
+            yield goal_table(self.goals, "a CPU" if self.no_gpu else "an H100 or H200")
         yield "\n".join(self._notes())
 
     def _case_table(self, title: str, group: list[Measurement]) -> Table:
@@ -149,8 +155,8 @@ def _network_table(networks: Mapping[str, list[Measurement]]) -> Table:
     return table
 
 
-def goal_table(judged: Sequence[Goal]) -> Table:
-    title = "Targets for an H100 or H200, against the peers that ran"
+def goal_table(judged: Sequence[Goal], machine: str = "an H100 or H200") -> Table:
+    title = f"Targets for {machine}, against the peers that ran"
     table = figure_table(title, ["", "against"], ["needed", "measured", ""])
     for goal in judged:
         figures = (f"{goal.needed:.2f}x", f"{goal.measured:.2f}x")

@@ -29,11 +29,15 @@ class Selection:
         return [Case(rule, shape, dtype, options) for dtype in dtypes for shape in shapes]
 
     def suite_cases(self, suites: Sequence[str], layout: str | None) -> list[Case]:
-        usual = ("resnet50",) if self.quick else ("resnet50", "shapes")
+        usual = ("resnet50", "shapes") if self.on_card else ("cpu",)
+        dtypes = self.dtypes(several=True)
         cases = [
             case
-            for suite in _chosen("--suite", suites, SUITES) or usual
-            for case in suite_cases(suite, self.dtypes(several=True), self.on_card)
+            for suite in _chosen("--suite", suites, SUITES)
+            or (("resnet50",) if self.quick else usual)
+            for case in suite_cases(
+                suite, self.given_dtypes if suite == "cpu" else dtypes, self.on_card
+            )
         ]
         kept = [case for case in cases if layout is None or case.layout == layout.upper()]
         if not kept:
@@ -44,12 +48,10 @@ class Selection:
     def peers(self, asked: Sequence[str], of_one_rule: bool) -> tuple[str, ...]:
         if asked:
             return _chosen("--peer", asked, PEERS)
-        if of_one_rule:
-            uncompiled = ("cudnn", "aten", "eager")
-            if self.quick:
-                return uncompiled
-            return PEERS if self.on_card else (*uncompiled, "torch.compile")
-        return PEERS if self.on_card and not self.quick else ("cudnn", "aten")
+        if self.quick:
+            return ("cudnn", "aten", "eager") if of_one_rule else ("cudnn", "aten")
+        # On a CPU's suites, `eager` would take most of the run to come last.
+        return tuple(peer for peer in PEERS if peer != "eager" or of_one_rule or self.on_card)
 
 
 def _chosen(flag: str, given: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Runs a list of cases on the best machine at hand."""
 
 import importlib.metadata
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from bngraph.backends.libraries import named_library
+from bngraph.backends.table import use_backend
 from bngraph.bench.cases import Case
 from bngraph.bench.clocks import CardClock, Clock
 from bngraph.bench.goals import step_goals
@@ -19,7 +21,16 @@ from bngraph.bench.report import Report, goal_table
 from bngraph.bench.selection import Selection
 from bngraph.errors import BackendError, OptionError
 
-_PACKAGES = ("bngraph", "numpy", "torch", "triton", "jax", "cupy-cuda12x", "cupy-cuda13x")
+_PACKAGES = (
+    "bngraph",
+    "llvmlite",
+    "numpy",
+    "torch",
+    "triton",
+    "jax",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+)
 
 
 def why_no_card() -> str | None:
@@ -43,14 +54,16 @@ def _progress_bar() -> Progress:
 
 def run_cases(cases: Sequence[Case], peers: Sequence[str], no_gpu: str | None) -> Report:
     """An interrupt ends the run and keeps what has been measured."""
-    clock = Clock(repeats=3) if no_gpu else CardClock()
+    clock = Clock() if no_gpu else CardClock()
     left_out = {
         peer: reason
         for peer in PEERS
         if (reason := why_absent(peer, clock) or (peer not in peers and f"add --peer {peer}"))
     }
     running = [peer for peer in PEERS if peer not in left_out]
-    report = Report(clock.name, no_gpu, _versions(clock), left_out)
+    backend = ("numpy" if use_backend.chosen == "numpy" else "cpu") if no_gpu else "cuda"
+    kept = "MALLOC_TRIM_THRESHOLD_" in os.environ
+    report = Report(clock.name, no_gpu, _versions(clock), left_out, backend, kept)
     with _progress_bar() as bar:
         task = bar.add_task("", total=len(cases))
         try:
@@ -82,7 +95,12 @@ def run_model(
         raise OptionError(f"--model takes --layout NCHW or NHWC, not {layout}")
     contenders = ("eager", "bngraph") if selection.quick else None
     record = measure_model(
-        name, batch=batch, dtype=dtype, channels_last=order == "NHWC", contenders=contenders
+        name,
+        batch=batch,
+        dtype=dtype,
+        channels_last=order == "NHWC",
+        contenders=contenders,
+        on_card=selection.on_card,
     )
     paragraphs: list[RenderableType] = [render_model(record)]
     aimed_at = selection.on_card and (name, order) == ("resnet50", "NHWC") and dtype != "float32"

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +31,13 @@ _PLOT_FORMATS = (".svg", ".png", ".pdf")
 _WIDEST_TABLE = 200
 
 
+class Timed(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    numpy = "numpy"
+    cuda = "cuda"
+
+
 def _several(flag: str, help: str) -> Any:
     return typer.Option(flag, help=f"{help} May be repeated.", show_default=False)
 
@@ -52,11 +60,15 @@ def bench(
     mode: ModeOption = None,
     assignments: SetOption = None,
     suites: Annotated[
-        list[str] | None, _several("--suite", "resnet50, shapes, odd, eval, fused, norms or all.")
+        list[str] | None,
+        _several("--suite", "resnet50, shapes, odd, eval, fused, norms, cpu or all."),
     ] = None,
     peers: Annotated[
         list[str] | None, _several("--peer", "cudnn, aten, eager, torch.compile, xla, cupy or all.")
     ] = None,
+    backend: Annotated[
+        Timed, typer.Option("--backend", help="auto is cuda if there is a GPU, else cpu.")
+    ] = Timed.auto,
     quick: Annotated[
         bool, typer.Option("--quick", help="One dtype, and only the peers that compile nothing.")
     ] = False,
@@ -84,13 +96,18 @@ def bench(
     lengths = [read_shape(each) for each in shapes or ()]
     _require("torch", "the benchmark's peers and references are PyTorch's")
 
+    from bngraph.backends.table import use_backend
     from bngraph.bench.selection import Selection
     from bngraph.bench.session import run_cases, run_model, why_no_card
 
-    no_gpu = why_no_card()
+    no_gpu = why_no_card() if backend in (Timed.auto, Timed.cuda) else f"--backend is {backend}"
+    if no_gpu and backend is Timed.cuda:
+        raise BackendError(f"--backend cuda needs a GPU: {no_gpu}")
+    chosen_backend = use_backend.chosen if backend is Timed.auto else str(backend)
     selection = Selection(not no_gpu, quick, dtypes or ())
     if model:
-        record, paragraphs = run_model(model, selection, layout, batch)
+        with use_backend(chosen_backend):
+            record, paragraphs = run_model(model, selection, layout, batch)
         _deliver(record, paragraphs, as_json, output)
         return
     if chosen:
@@ -99,8 +116,9 @@ def bench(
         cases = selection.suite_cases(suites or (), layout)
     running = selection.peers(peers or (), of_one_rule=chosen is not None)
     if no_gpu:
-        print(f"No GPU: {no_gpu}.\nTiming the NumPy back end on the CPU.", file=sys.stderr)
-    report = run_cases(cases, running, no_gpu)
+        print(f"No GPU: {no_gpu}.\nTiming on the CPU.", file=sys.stderr)
+    with use_backend(chosen_backend):
+        report = run_cases(cases, running, no_gpu)
     _deliver(report.as_json(), report.paragraphs(), as_json, output)
     if plot:
         from bngraph.bench.plot import save_plot

@@ -1,7 +1,10 @@
 """`bngraph plan`."""
 
+from collections.abc import Callable
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,15 +24,39 @@ from bngraph.errors import OptionError
 from bngraph.support.dtypes import float_dtype
 
 
+class Planned(StrEnum):
+    cuda = "cuda"
+    cpu = "cpu"
+
+
+def _planner(backend: Planned, device: str | None) -> Callable[[Any], Any]:
+    from bngraph.backends.cpu.host import this_host
+    from bngraph.backends.cpu.plan import plan_cpu
+    from bngraph.backends.cuda.planner.plan import plan_call
+
+    if backend is Planned.cpu:
+        if device is not None:
+            raise OptionError("--device names a card, and --backend cpu plans for this machine")
+        return partial(plan_cpu, host=this_host())
+    if (device or "h100").lower() not in DEVICES:
+        raise OptionError(f"--device is one of {', '.join(DEVICES)}, not {device!r}")
+    return partial(plan_call, device=DEVICES[(device or "h100").lower()])
+
+
 def plan(
     rule: RuleArgument,
     shape: Annotated[str, typer.Option("--shape", help="The first input's, as in 128,256,56,56.")],
     dtype: Annotated[str, typer.Option("--dtype", help="Of the full-size inputs.")] = "float32",
-    device: Annotated[str, typer.Option("--device", help=f"{', '.join(DEVICES)}.")] = "h100",
+    backend: Annotated[
+        Planned, typer.Option("--backend", help="cpu plans for this machine.")
+    ] = Planned.cuda,
+    device: Annotated[
+        str | None, typer.Option("--device", help=f"{', '.join(DEVICES)}. The default is h100.")
+    ] = None,
     wrt: Annotated[
         str | None, typer.Option("--wrt", help="Only these gradients, as in scale,bias.")
     ] = None,
-    source: Annotated[bool, typer.Option("--source", help="Print the CUDA source too.")] = False,
+    source: Annotated[bool, typer.Option("--source", help="Print the kernels' code too.")] = False,
     picture: Annotated[
         Path | None, typer.Option("--picture", metavar="F.svg", help="Draw the fused groups.")
     ] = None,
@@ -39,15 +66,14 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show the kernels of a rule's forward and backward, and the bytes that they move."""
-    from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
     from bngraph.cli import plan_report
     from bngraph.cli.plan_picture import draw
     from bngraph.op import Op
+    from bngraph.schedule.dry_run import input_forms, plan_passes
     from bngraph.schedule.setting import Setting
     from bngraph.support.files import replacing
 
-    if device.lower() not in DEVICES:
-        raise OptionError(f"--device is one of {', '.join(DEVICES)}, not {device!r}")
+    planner = _planner(backend, device)
     if picture and picture.suffix.lower() != ".svg":
         raise OptionError(f"--picture writes SVG: give it a name that ends in .svg, not {picture}")
     loaded = load_rule(rule)
@@ -56,7 +82,7 @@ def plan(
     forms = input_forms(op.trace, op.options, shapes, float_dtype(dtype, "--dtype"))
     setting = Setting(op.trace, op.options, forms)
     asked = None if wrt is None else wrt.replace(",", " ").split()
-    plans = plan_passes(setting, DEVICES[device.lower()], op._wanted(setting, asked))
+    plans = plan_passes(setting, planner, op._wanted(setting, asked))
     report = plan_report.describe(setting, plans, source)
     if picture:
         with replacing(picture) as file:

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 import networkx as nx
 
+from bngraph.backends.cpu.plan import CpuPlan
 from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.graph.node import Node, walk
 from bngraph.graph.patterns import is_run
@@ -34,7 +35,7 @@ class _Box(NamedTuple):
         return len(self.text) * _CHARACTER + _GAP
 
 
-def draw(title: str, plans: Sequence[Plan]) -> bytes:
+def draw(title: str, plans: Sequence[Plan | CpuPlan]) -> bytes:
     """Each pass is a column of frames, in the order in which they run."""
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", style="font: 12px monospace")
     _add(svg, "rect", width="100%", height="100%", fill="white")
@@ -48,7 +49,10 @@ def draw(title: str, plans: Sequence[Plan]) -> bytes:
     for plan in plans:
         top, widest = 3.5 * _MARGIN, 0.0
         for number, group in enumerate(plan.schedule.groups, 1):
-            kinds = ", ".join(each.kind for each in plan.launches if each.group is group)
+            if isinstance(plan, Plan):
+                kinds = ", ".join(each.kind for each in plan.launches if each.group is group)
+            else:
+                kinds = plan.kernels[number - 1].kind
             caption = f"{plan.call.program.name}, group {number}: {kinds or 'no work'}"
             frame = _add(svg, "g", transform=f"translate({left:g} {top:g})")
             width, height = _draw_group(frame, caption, group)

@@ -4,42 +4,54 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from bngraph.backends.cpu.jit import assembly
+from bngraph.backends.cpu.kernel import kernel_text
+from bngraph.backends.cpu.plan import CpuPlan, Kernel
 from bngraph.backends.cuda.kernel_source import kernel_source, skeleton
 from bngraph.backends.cuda.nvrtc import device_header
 from bngraph.backends.cuda.planner.launch import Launch
 from bngraph.backends.cuda.planner.plan import Plan
-from bngraph.backends.cuda.planner.traffic import floor_traffic, launch_traffic
+from bngraph.backends.cuda.planner.traffic import launch_traffic
 from bngraph.schedule.setting import Setting
+from bngraph.schedule.traffic import floor_traffic
 
 PASSES = ("forward", "backward")
 
 
-def describe(setting: Setting, plans: Sequence[Plan], source: bool) -> dict[str, Any]:
-    first = setting.forms[setting.trace.signature.first.name]
+def describe(setting: Setting, plans: Sequence[Plan | CpuPlan], source: bool) -> dict[str, Any]:
+    first, plan = setting.forms[setting.trace.signature.first.name], plans[0]
     report: dict[str, Any] = {
         "rule": setting.trace.name,
         "switches": dict(setting.trace.switches),
         "shape": first.shape,
         "dtype": first.dtype,
-        "device": plans[0].device.name,
+        "device": plan.device.name if isinstance(plan, Plan) else f"CPU ({plan.host.cpu})",
         "saved": list(setting.passes.saved),
         **{name: _describe_pass(plan) for name, plan in zip(PASSES, plans, strict=True)},
     }
     if source:
-        texts = (kernel_source(plan, launch).text for plan in plans for launch in plan.launches)
-        report["source"] = "\n".join([device_header(), skeleton(), *dict.fromkeys(texts)])
+        shared = [device_header(), skeleton()] if isinstance(plan, Plan) else []
+        texts = (text for plan in plans for text in _sources(plan))
+        report["source"] = "\n".join([*shared, *dict.fromkeys(texts)])
     return report
 
 
-def _describe_pass(plan: Plan) -> dict[str, Any]:
-    kernels = [_describe_kernel(plan, launch) for launch in plan.launches]
+def _sources(plan: Plan | CpuPlan) -> list[str]:
+    if isinstance(plan, Plan):
+        return [kernel_source(plan, launch).text for launch in plan.launches]
+    return [assembly(kernel_text(kernel.variant).text, plan.host) for kernel in plan.kernels]
+
+
+def _describe_pass(plan: Plan | CpuPlan) -> dict[str, Any]:
+    if isinstance(plan, Plan):
+        kernels, storage = [_describe_kernel(plan, each) for each in plan.launches], plan.storage
+    else:
+        kernels, storage = list(map(_describe_cpu_kernel, plan.kernels)), plan.call.storage
     read: Counter[str] = Counter()
     for kernel in kernels:
         read.update(kernel["reads"])
-    floor = floor_traffic(plan)
-    largest = (
-        max(plan.storage[name].elements(plan.lengths) for name in plan.storage) if kernels else 0
-    )
+    floor = floor_traffic(plan.call, storage)
+    elements = {name: storage[name].elements(plan.call.lengths) for name in plan.call.storage}
     return {
         "kernels": kernels,
         "bytes": sum(kernel["bytes"] for kernel in kernels),
@@ -47,8 +59,24 @@ def _describe_pass(plan: Plan) -> dict[str, Any]:
         "times_read": {
             name: round(read[name] / nbytes, 3)
             for name, nbytes in floor.reads.items()
-            if nbytes and plan.storage[name].elements(plan.lengths) == largest
+            if kernels and nbytes and elements[name] == max(elements.values())
         },
+    }
+
+
+def _describe_cpu_kernel(kernel: Kernel) -> dict[str, Any]:
+    return {
+        "name": kernel.kind,
+        "kind": "vector",
+        "sweeps": kernel.variant.group.sweeps,
+        "lanes": kernel.variant.lanes,
+        "tasks": kernel.launches[0].tasks,
+        "cells_per_slab": min(kernel.tiling.slab, kernel.layout.cells),
+        "parts_per_slab": kernel.tiling.parts,
+        "streams": bool(kernel.launches[0].words.get(("streams",))),
+        "reads": kernel.traffic.reads,
+        "writes": kernel.traffic.writes,
+        "bytes": kernel.traffic.total,
     }
 
 
@@ -94,7 +122,13 @@ def _pass_lines(name: str, described: dict[str, Any]) -> list[str]:
     ]
     for number, kernel in enumerate(kernels, 1):
         text += [f"  {number}. {kernel['kind']} kernel {kernel['name']}"]
-        text += [f"     {line}" for line in _kernel_lines(kernel)]
+        details = _cpu_kernel_lines(kernel) if "tasks" in kernel else _kernel_lines(kernel)
+        details += [
+            f"{way:6} {', '.join(f'{array} {_size(n)}' for array, n in kernel[way].items())}"
+            for way in ("reads", "writes")
+            if kernel[way]
+        ]
+        text += [f"     {line}" for line in details]
     if times := described["times_read"]:
         counts = (f"{array} {'once' if n == 1 else f'{n:g} times'}" for array, n in times.items())
         text.append(f"  Full-size inputs are read from memory: {', '.join(counts)}.")
@@ -115,11 +149,16 @@ def _kernel_lines(kernel: dict[str, Any]) -> list[str]:
         f"{_counted(kernel['blocks'], 'block')} of {kernel['threads']} threads, each with "
         f"{_size(kernel['shared_bytes'])} of shared memory",
         "; ".join(work),
-        *(
-            f"{way:6} {', '.join(f'{array} {_size(n)}' for array, n in kernel[way].items())}"
-            for way in ("reads", "writes")
-            if kernel[way]
-        ),
+    ]
+
+
+def _cpu_kernel_lines(kernel: dict[str, Any]) -> list[str]:
+    slabs = f"slabs of {_counted(kernel['cells_per_slab'], 'cell')}"
+    parts = f", cut into {kernel['parts_per_slab']} parts" * (kernel["parts_per_slab"] > 1)
+    return [
+        f"{_counted(kernel['tasks'], 'task')} on {slabs}{parts}",
+        f"{_counted(kernel['sweeps'], 'sweep')} with {kernel['lanes']} lanes"
+        + "; results bypass the cache" * kernel["streams"],
     ]
 
 

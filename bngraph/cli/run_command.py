@@ -29,6 +29,7 @@ FAILED_CHECK = 1
 
 class Backend(StrEnum):
     auto = "auto"
+    cpu = "cpu"
     numpy = "numpy"
     cuda = "cuda"
     emulator = "emulator"
@@ -46,7 +47,7 @@ def run(
         Path | None, typer.Option("--output", metavar="F.npz", help="Save the results.")
     ] = None,
     backend: Annotated[
-        Backend, typer.Option("--backend", help="auto is cuda if there is a GPU, else numpy.")
+        Backend, typer.Option("--backend", help="auto is cuda if there is a GPU, else cpu.")
     ] = Backend.auto,
     dtype: Annotated[
         str | None, typer.Option("--dtype", help="By default float32, or that of the file.")
@@ -59,6 +60,8 @@ def run(
 ) -> None:
     """Derive, prove and compile a rule, run it both ways, and check it against float64."""
     from bngraph.backends.libraries import gpu_available, named_library
+    from bngraph.backends.numpy_backend import NumpyRunner
+    from bngraph.backends.table import use_backend
     from bngraph.cli.files import read_archive, write_archive
     from bngraph.cli.run_check import Trial
     from bngraph.cli.run_inputs import random_inputs, stored_inputs
@@ -76,11 +79,16 @@ def run(
     else:
         inputs = random_inputs(op, read_shape(shape or ""), dtype or "float32", seed)
     if backend is Backend.auto:
-        backend = Backend.cuda if gpu_available() else Backend.numpy
-        inputs.notes += ["No GPU was found, or CuPy is not installed."] * (backend is Backend.numpy)
+        chosen = use_backend.chosen if use_backend.chosen in tuple(Backend) else None
+        backend = Backend(chosen or ("cuda" if gpu_available() else "cpu"))
+        if backend is Backend.cpu and not chosen:
+            inputs.notes.append("No GPU was found, or CuPy is not installed.")
 
-    trial = Trial(op, inputs, named_library(backend))
-    report = _report(trial, backend)
+    with use_backend(None if backend is Backend.emulator else str(backend)):
+        trial = Trial(op, inputs, named_library(backend))
+        if isinstance(trial.saved.context.forward.runner, NumpyRunner):
+            backend = Backend.numpy  # the fallback, or an array with no elements
+        report = _report(trial, backend)
     if output:
         write_archive(output, trial.results)
         report["notes"].append(f"Wrote {', '.join(trial.results)} to {output}.")
@@ -93,6 +101,7 @@ def run(
 
 def _report(trial: "Trial", backend: Backend) -> dict[str, Any]:
     from bngraph.autodiff.derivation import derive
+    from bngraph.cli.run_timing import timing
 
     trace, checks = trial.trace, trial.checks()
     [mode] = derive(trial.op.rule, **trace.switches).modes
@@ -107,6 +116,7 @@ def _report(trial: "Trial", backend: Backend) -> dict[str, Any]:
         "status": str(mode.derivative.status),
         "backend": str(backend),
         "library": trial.library.name,
+        "time": None if backend is Backend.emulator else timing(trial),
         "checks": {
             name: {
                 "error": check.error if math.isfinite(check.error) else None,
@@ -123,12 +133,18 @@ def _report(trial: "Trial", backend: Backend) -> dict[str, Any]:
 def _lines(report: dict[str, Any]) -> list[str]:
     from bngraph.cli.plan_report import heading
 
-    how = "fused loops" if report["backend"] == "numpy" else "generated CUDA kernels"
+    hows = {"numpy": "fused loops", "cpu": "compiled vector kernels"}
+    how = hows.get(report["backend"], "generated CUDA kernels")
     lines = [heading(report), "", "Derived"]
     lines += [f"    {name} = {formula}" for name, formula in report["formulas"].items()]
     lines += ["", f"Backward: {report['status']}."]
-    lines += [f"Back end: {report['backend']}. It ran as {how} on {report['library']}.", ""]
-    lines.append("Checked against float64 (largest error, relative to the largest value)")
+    lines += [f"Back end: {report['backend']}. It ran as {how} on {report['library']}."]
+    if timed := report["time"]:
+        lines.append(
+            f"Forward and backward take {timed['ms']:.3g} ms. The memory floor, for "
+            f"{timed['floor_bytes'] / 1e6:.3g} MB, is {timed['floor_ms']:.3g} ms."
+        )
+    lines += ["", "Checked against float64 (largest error, relative to the largest value)"]
     width = max(map(len, report["checks"]))
     for name, check in report["checks"].items():
         error = "not finite" if check["error"] is None else f"{check['error']:.1e}"

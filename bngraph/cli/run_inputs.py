@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bngraph.backends.cuda.planner.dry_run import input_forms
 from bngraph.backends.libraries import numpy_dtype
 from bngraph.errors import ArrayError, OptionError
 from bngraph.graph.binding import Shape
 from bngraph.graph.evaluation import Array
 from bngraph.op import Op
 from bngraph.schedule.arrays import FLOATS, Form, contiguous
+from bngraph.schedule.dry_run import input_forms
 from bngraph.schedule.setting import Setting
 
 _UNMASKED_SHARE = 0.8

@@ -65,6 +65,11 @@ class Group:
         return self.element_stores + self.cell_stores + self.column_sums
 
     @property
+    def accumulators(self) -> list[Accumulator]:
+        steps: list[Stage | Round] = [*self.stages, *self.rounds]
+        return [each for step in steps for each in step.accumulators]
+
+    @property
     def column_axes(self) -> Axes:
         """The kept axes that the column sums run down."""
         return self.domain - self.column_sums[0].axes if self.column_sums else frozenset()

@@ -1,21 +1,26 @@
 """Rules that nobody has seen: several statistics, over different axes, nested."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from bngraph import use_backend
 from bngraph.autodiff import backward_of, jvp_of, second_order_of
 from bngraph.autodiff.forward import pushforward
 from bngraph.backends.cuda.kernel_source import kernel_source
-from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
+from bngraph.backends.cuda.planner.plan import plan_call
 from bngraph.backends.emulator import prewarm
 from bngraph.backends.libraries import named_library
 from bngraph.graph.node import ZERO, input_node
+from bngraph.schedule.dry_run import input_forms, plan_passes
 from bngraph.schedule.setting import Setting
 from tests import references
 from tests.autodiff.graphs import Evaluator
 from tests.autodiff.random_rules import random_case
 from tests.rules.calls import Call, named
+from tests.runtime.views import rearranged
 
 SEEDS = range(200)
 BATCHES = [SEEDS[start : start + 10] for start in SEEDS[::10]]
@@ -37,7 +42,8 @@ def check_back_end(case, library):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_numpy_matches_autograd_and_the_jvp_is_the_backward_transposed(seed):
     case = random_case(seed)
-    grads = check_back_end(case, named_library("numpy")).grads
+    with use_backend("numpy"):
+        grads = check_back_end(case, named_library("numpy")).grads
     run, tangents = Evaluator(case.definition, case), references.sample_tangents(case)
     inputs, outputs = run.trace.inputs, run.trace.outputs
     nodes = {name: input_node(f"{name}_dot", inputs[name].axes) for name in tangents}
@@ -50,10 +56,19 @@ def test_numpy_matches_autograd_and_the_jvp_is_the_backward_transposed(seed):
     assert left == pytest.approx(right, rel=1e-7, abs=1e-7), case.rule
 
 
+@pytest.mark.sample(40)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_cpu_kernels_match_autograd(seed):
+    case, rng = random_case(seed), np.random.default_rng(seed)
+    arrange = partial(rearranged, rng=rng) if seed % 2 else None
+    found = Call(case, named_library("cpu"), case.definition, arrange).everything()
+    assert_agree(named(found), named(references.expected(case)), case)
+
+
 def kernels_of(case, device):
     trace, options = case.definition.trace(), case.definition.options({})
     forms = input_forms(trace, options, {n: a.shape for n, a in case.inputs.items()}, "float64")
-    plans = plan_passes(Setting(trace, options, forms), device)
+    plans = plan_passes(Setting(trace, options, forms), partial(plan_call, device=device))
     return [kernel_source(plan, launch).source for plan in plans for launch in plan.launches]
 
 

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from bngraph.bench import session
+from bngraph.bench import measuring, session
 from bngraph.cli import main
 from tests.bench.mock_card import install
 
@@ -17,6 +17,7 @@ def mock_card(monkeypatch):
 @pytest.fixture
 def no_card(monkeypatch):
     monkeypatch.setattr(session, "why_no_card", lambda: "there is none")
+    monkeypatch.setattr(measuring, "_SECONDS_ON_CPU", 0)
 
 
 @pytest.fixture

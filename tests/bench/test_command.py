@@ -28,11 +28,11 @@ def small_suites(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_card")
-def test_without_a_gpu_it_says_so_and_times_numpy_beside_pytorch(bench, small_suites):
+def test_without_a_gpu_it_says_so_and_times_the_cpu_kernels_beside_pytorch(bench, small_suites):
     report, messages = bench("--quick --layout nchw --json")
     assert "No GPU" in messages
     assert "[12/12] batch_norm NCHW float32" in messages
-    assert (report["gpu"], report["backend"], report["targets"]) == (False, "numpy", [])
+    assert (report["gpu"], report["backend"], report["targets"]) == (False, "cpu", [])
     for case in report["cases"]:
         assert list(case["contenders"]) == ["bngraph", "aten"]
         ours, theirs = (each["backward"] for each in case["contenders"].values())
@@ -54,7 +54,7 @@ def test_a_users_rule_runs_beside_eager_and_compiled_pytorch(bench, tmp_path):
     assert "mad eps=0.1 float32: wall time" in text
     (case,) = json.loads(saved.read_text())["cases"]
     timed = [name for name, each in case["contenders"].items() if each["status"] == "timed"]
-    assert timed == ["bngraph", "eager", "torch.compile"]
+    assert timed == ["bngraph", "eager", "torch.compile", "xla"]
     assert all(name in plot.read_text() for name in [*timed, "floor"])
     assert "--set eps=VALUE" in bench("--shape 9,16", source, status=2)[1]
 
@@ -153,12 +153,12 @@ def test_a_peer_that_fails_ends_only_its_own_turn(bench, mock_card, monkeypatch)
 
 @pytest.mark.usefixtures("no_card")
 def test_a_wrong_result_of_our_own_is_a_failed_check(bench, monkeypatch):
-    backward = contenders.Bngraph.backward
+    backward = contenders.Autograd.backward
 
     def halved(self, copy, forwarded):
-        return {name: each / 2 for name, each in backward(self, copy, forwarded).items()}
+        return [each / 2 for each in backward(self, copy, forwarded)]
 
-    monkeypatch.setattr(contenders.Bngraph, "backward", halved)
+    monkeypatch.setattr(contenders.Autograd, "backward", halved)
     report, _ = bench(f"{SMALL} --quick --json", status=1)
     assert not report["correct"]
     assert report["cases"][0]["against_best_peer"] == {"forward": None, "backward": None}
@@ -194,6 +194,7 @@ def test_an_interrupt_keeps_what_was_measured(bench, monkeypatch):
         ("--layout CHWN", "choose from NCHW, NHWC"),
         ("softmax --suite norms", "--suite does not go with RULE"),
         ("--model resnet50 --shape 2,3", "--model does not go with --shape"),
+        ("--backend cuda", "needs a GPU"),
         ("--model vgg", "resnet50"),
         ("--model resnet18 --layout NLC", "NCHW or NHWC"),
         ("--batch 4", "--batch goes with --model"),

@@ -3,7 +3,7 @@
 import pytest
 
 from bngraph.bench.cases import SUITES, suite_cases
-from bngraph.bench.goals import goals, step_goals
+from bngraph.bench.goals import cpu_goals, goals, step_goals
 from bngraph.bench.problem import Problem
 from bngraph.bench.records import Entry, Measurement, Times, total
 
@@ -100,3 +100,12 @@ def test_a_training_steps_targets():
     ]
     rows["eager"]["graph_ms"], rows["bngraph"]["graph_ms"] = 22, 20
     assert step_goals(rows)[0].measured == 1.1
+
+
+def test_a_cpus_targets_take_the_better_of_pytorchs_two_and_depend_on_the_allocator():
+    layers = measured("cpu", aten=(17, 17), xla=(1, 1), **{"torch.compile": (10, 30)})
+    usual, kept = cpu_goals(layers, memory_kept=False), cpu_goals(layers, memory_kept=True)
+    assert usual[0].measured == kept[0].measured == pytest.approx(1.7)
+    assert (usual[0].met, kept[0].met) == (False, True)
+    assert [goal.measured for goal in kept if goal.against == "the floor"] == [0.8]
+    assert not [goal for goal in usual if goal.against == "the floor"]

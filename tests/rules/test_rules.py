@@ -28,10 +28,11 @@ def check_subsets(case, library):
             assert_close(call.grads(wrt=subset), {name: wanted[name] for name in subset})
 
 
+@pytest.mark.sample(40)
 @pytest.mark.parametrize(("name", "switches"), MODES, ids=MODE_IDS)
-def test_every_setting_and_every_subset_of_gradients_on_numpy(name, switches):
-    check(sample(name, switches), NUMPY)
-    check_subsets(sample(name, switches), NUMPY)
+def test_every_setting_and_every_subset_of_gradients_on_the_host(name, switches, host):
+    check(sample(name, switches), host)
+    check_subsets(sample(name, switches), host)
 
 
 @every_graph
@@ -47,10 +48,10 @@ def test_every_subset_of_gradients(name, switches, library):
 
 @pytest.mark.parametrize("shape", [(6, 4), (4, 6, 7), (2, 2, 3, 1, 5)], ids=str)
 @every_graph
-def test_other_ranks(name, switches, shape):
+def test_other_ranks(name, switches, shape, host):
     if (name, len(shape)) == ("instance_norm", 2):
         shape = (6, 4, 2)
-    check(sample(name, switches, shape=shape, trailing=min(2, len(shape) - 1)), NUMPY)
+    check(sample(name, switches, shape=shape, trailing=min(2, len(shape) - 1)), host)
 
 
 @pytest.mark.sample(14)

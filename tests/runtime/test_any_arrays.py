@@ -60,8 +60,15 @@ def check_random_call(seed, library):
 
 
 def test_on_numpy(full):
-    for seed in range(1000 if full else 150):
-        check_random_call(seed, named_library("numpy"))
+    with bg.use_backend("numpy"):
+        for seed in range(1000 if full else 150):
+            check_random_call(seed, named_library("numpy"))
+
+
+@pytest.mark.sample(60)
+@pytest.mark.parametrize("seed", range(400))
+def test_on_the_cpu(seed):
+    check_random_call(seed, named_library("cpu"))
 
 
 @pytest.mark.sample(20)

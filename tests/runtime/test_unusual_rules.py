@@ -79,9 +79,9 @@ def failures(rule, shape, library):
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
-def test_on_numpy(rule):
+def test_on_the_host(rule, host):
     for shape in SHAPES:
-        assert not failures(rule, shape, named_library("numpy")), shape
+        assert not failures(rule, shape, host), shape
 
 
 @pytest.mark.sample(8)

@@ -121,7 +121,9 @@ def _pow(base: Value, exponent: Value) -> Value:
     high = product.to(FLOAT)
     low = (abs(high) < 128).select((product - high.to(DOUBLE)).to(FLOAT), 0)
     magnitude = abs(base).compare("==", 1).select(1, _exp(high) * (low + 1))
-    whole, halved = (each.intrinsic("floor").compare("==", each) for each in (exponent, exponent / 2))
+    whole, halved = (
+        each.intrinsic("floor").compare("==", each) for each in (exponent, exponent / 2)
+    )
     signed = (whole & ~halved).select(magnitude.intrinsic("copysign", base), magnitude)
     undefined = (base < 0) & (base > -math.inf) & ~whole
     return exponent.compare("==", 0).select(1, undefined.select(math.nan, signed))

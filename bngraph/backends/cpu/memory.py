@@ -24,6 +24,7 @@ from bngraph.backends.cpu.values import (
 )
 from bngraph.schedule.arrays import ITEM_BYTES
 
+STREAM_ALIGNMENT = 16
 STORED_AS: dict[str, Type] = {
     "float16": HALF,
     "bfloat16": SHORT,
@@ -68,8 +69,8 @@ class Address:
         self.builder.store(_encoded(value, self.dtype).raw, self.raw, align=1)
 
     def stream(self, value: Value) -> None:
-        """Stores past the caches. The address must be a multiple of the vector's bytes."""
-        alignment = value.width * self.item_bytes
+        """Stores past the caches. From `STREAM_ALIGNMENT` bytes up, it must be so aligned."""
+        alignment = STREAM_ALIGNMENT if value.width * self.item_bytes >= STREAM_ALIGNMENT else 1
         store = self.builder.store(_encoded(value, self.dtype).raw, self.raw, align=alignment)
         store.set_metadata("nontemporal", self.builder.module.add_metadata([INT(1)]))
 

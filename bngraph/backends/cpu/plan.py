@@ -1,19 +1,23 @@
 """The CPU kernels of a call: a value made from shapes, strides, dtypes and a host."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from bngraph.backends.cpu.host import Host
 from bngraph.backends.cpu.layout import Layout, Loop, element_arrays, layout_of
+from bngraph.backends.cpu.memory import STREAM_ALIGNMENT
 from bngraph.backends.cpu.slab import CELL_LANES, PARTIALS, Variant, slab_capacity
 from bngraph.backends.cpu.tiling import Tiling, ceil_div, tiling_of
 from bngraph.graph.node import walk
 from bngraph.schedule.arrays import Call, Storage, dense_storage, dims_of
 from bngraph.schedule.fusion import Fusions, fuse
 from bngraph.schedule.groups import Group, Schedule
+from bngraph.schedule.traffic import Traffic
+
+Words: TypeAlias = dict[Any, float]
 
 # Best first. The last suits any order in memory.
 _FUSIONS = (
@@ -22,9 +26,9 @@ _FUSIONS = (
     Fusions(columns=True),
     Fusions(),
 )
-_PREFETCH_BYTES = 2 << 10
-# A shorter stretch of a result has too few whole cache lines to stream.
-_SHORTEST_STREAM_BYTES = 512
+_PREFETCH_BYTES = 8 << 10
+# Results go past the cache once the next layer could not find them there.
+_STREAM_BYTES, _SHORTEST_STREAM_BYTES = 8 << 20, 512
 
 
 class Launch(NamedTuple):
@@ -32,7 +36,7 @@ class Launch(NamedTuple):
     # About how many bytes it moves, which decides whether threads are worth waking.
     nbytes: int
     # A word that is missing is zero.
-    words: Mapping[Hashable, int | float]
+    words: Words
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +45,12 @@ class Kernel:
     layout: Layout
     tiling: Tiling
     launches: tuple[Launch, ...]
-    # What it reads and writes, counting again whatever cannot have stayed in the core's cache.
-    traffic: int
+    # An array counts again in each sweep that cannot find it in a cache.
+    traffic: Traffic
+
+    @property
+    def kind(self) -> str:
+        return "across cells" if self.layout.across else "along runs"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +64,8 @@ class CpuPlan:
 
 
 def plan_cpu(call: Call, host: Host) -> CpuPlan:
-    """No axis of the call may be empty."""
+    if not all(map(all, call.lengths.values())):
+        return CpuPlan(call, host, Schedule((), {}), (), {})
     plans = (_Planner(call, host, fuse(call.program, fusions)).plan() for fusions in _FUSIONS)
     return next(plan for plan in plans if plan)
 
@@ -114,7 +123,9 @@ class _Planner:
         roots += [each.term for step in group.rounds for each in step.accumulators]
         for node in walk([*roots, *(store.node for store in group.cell_stores)]):
             if node.op == "size":
-                words["size", node] = float(math.prod(math.prod(self.lengths[a]) for a in node.attr))
+                words["size", node] = float(
+                    math.prod(math.prod(self.lengths[a]) for a in node.attr)
+                )
         names = [*layout.run.strides, *(store.name for store in group.column_sums)]
         variant = Variant(
             group,
@@ -129,17 +140,24 @@ class _Planner:
         )
         nbytes = layout.line_count * layout.cells * layout.cell_elements * element_bytes
         launches = tuple(self.launches(group, layout, tiling, nbytes, words))
-        stays = tiling.resident or (tiling.parts == 1 and not layout.across)
-        reads = {n: 1 if stays else len(group.readers.get(n, [0])) for n in group.loads.values()}
-        traffic = sum(self.nbytes(n) * times for n, times in reads.items() if n in self.storage)
-        traffic += sum(self.nbytes(store.name) for store in group.stores)
+        slab_bytes = nbytes * tiling.slab // (layout.line_count * layout.cells)
+        stays = tiling.parts == 1 and slab_bytes <= self.host.shared_cache_bytes // 4
+        sweeps = {n: len(group.readers[n]) for n in large if n in group.readers and not stays}
+        traffic = Traffic(
+            {
+                n: self.nbytes(n) * sweeps.get(n, 1)
+                for n in group.loads.values()
+                if n in self.storage
+            },
+            {store.name: self.nbytes(store.name) for store in group.stores},
+        )
         return Kernel(variant, layout, tiling, launches, traffic)
 
-    def loop_words(self, layout: Layout, tiling: Tiling) -> dict[Hashable, int | float]:
+    def loop_words(self, layout: Layout, tiling: Tiling) -> Words:
         loops = {"outer": layout.outer, "inner": layout.inner, **_element_loops(layout)}
         loops |= {f"line{k}": loop for k, loop in enumerate(layout.lines)}
         chunks = ceil_div(layout.cells, tiling.chunk)
-        words: dict[Hashable, int | float] = {
+        words: Words = {
             ("cells",): layout.cells,
             ("slab",): tiling.slab,
             ("slabs",): ceil_div(layout.cells, tiling.slab),
@@ -156,9 +174,7 @@ class _Planner:
             words["piece", key], words["pieces", key] = extent, ceil_div(loops[key].length, extent)
         return words
 
-    def place_shares(
-        self, group: Group, layout: Layout, tiling: Tiling
-    ) -> dict[Hashable, int | float]:
+    def place_shares(self, group: Group, layout: Layout, tiling: Tiling) -> Words:
         """Each chunk has a dense array of column sums; across cells, one for each lane."""
         if not group.column_sums:
             return {}
@@ -175,16 +191,16 @@ class _Planner:
         self.lengths[axis] = tuple(shares)
         dtype = "float64" if self.call.dtype == "float64" or not group.full_size else "float32"
         storage = dense_storage(dims, self.lengths, dtype)
-        words: dict[Hashable, int | float] = {("share",): storage.strides[axis, 0]}
+        words: Words = {("share",): storage.strides[axis, 0]}
         for store in group.column_sums:
             self.storage[store.name] = storage
             for key, loop in elements.items():
                 words["stride", key, store.name] = storage.strides[(loop.dims or [(axis, 1)])[-1]]
         return words
 
-    def hints(self, group: Group, layout: Layout, tiling: Tiling) -> dict[Hashable, int | float]:
+    def hints(self, group: Group, layout: Layout, tiling: Tiling) -> Words:
         """How far ahead each sweep prefetches, and whether results bypass the cache."""
-        words: dict[Hashable, int | float] = {}
+        words: Words = {}
         for name, levels in group.readers.items():
             near = _PREFETCH_BYTES // self.storage[name].item_bytes
             slab = tiling.slab * layout.inner.strides[name]
@@ -195,11 +211,24 @@ class _Planner:
             words |= {("ahead", level, name): ahead for level in levels}
         new = [store.name for store in group.element_stores if store.name in self.call.forms]
         if new and len(new) == len(group.element_stores):
-            stretch = min(tiling.slab, layout.cells) if layout.across else layout.run.length
-            stretch *= max(self.storage[name].item_bytes for name in new)
-            large = sum(map(self.nbytes, new)) > self.host.shared_cache_bytes // 2
-            words["streams",] = large and stretch >= _SHORTEST_STREAM_BYTES
+            large = sum(map(self.nbytes, new)) > min(
+                self.host.shared_cache_bytes // 2, _STREAM_BYTES
+            )
+            words["streams",] = large and all(
+                self.has_long_stretches(n, layout, tiling) for n in new
+            )
         return words
+
+    def has_long_stretches(self, name: str, layout: Layout, tiling: Tiling) -> bool:
+        """Whether a result is written in whole cache lines, with few scalar steps between."""
+        slab, item = min(tiling.slab, layout.cells), self.storage[name].item_bytes
+        if layout.across:
+            length, following, count = slab, layout.run, tiling.piece_run
+        else:
+            length, following, count = layout.run.length, layout.inner, slab
+        stretch = length * (count if following.strides[name] == length else 1)
+        even = length * item % STREAM_ALIGNMENT == 0 or length >= 8 * self.host.lanes
+        return even and stretch * item >= _SHORTEST_STREAM_BYTES
 
     def launches(
         self,
@@ -207,7 +236,7 @@ class _Planner:
         layout: Layout,
         tiling: Tiling,
         nbytes: int,
-        words: dict[Hashable, int | float],
+        words: Words,
     ) -> Iterator[Launch]:
         owners, levels, stages = int(words["owners",]), range(group.sweeps), len(group.stages)
         if tiling.parts == 1 or not stages:
@@ -220,14 +249,18 @@ class _Planner:
             words["partials", level], end = end, end + slots * pitch * len(stage.accumulators)
         self.partials = max(self.partials, end)
         for level in levels:
-            known = words | {(s, early): 1 for early in range(level) for s in ("gathers", "settles")}
+            known = words | {
+                (s, early): 1 for early in range(level) for s in ("gathers", "settles")
+            }
             known["leaves", level] = 1
             # Going back over the parts begins with those that are still in the cache.
             sweep = {("sweeps", level): 1, ("backwards",): level % 2}
             yield Launch(owners * tiling.parts, nbytes, {**known, **sweep})
             if level < stages:
                 merge = {("gathers", level): tiling.parts, ("settles", level): 1}
-                yield Launch(owners, 8 * end, {**known, **merge, ("finishes",): level == stages - 1})
+                yield Launch(
+                    owners, 8 * end, {**known, **merge, ("finishes",): level == stages - 1}
+                )
 
 
 def _element_loops(layout: Layout) -> dict[str, Loop]:

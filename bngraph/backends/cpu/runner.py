@@ -68,7 +68,9 @@ class CpuRunner:
         self.workspace = library.maker(contiguous([end + _LINE_BYTES], "uint8")) if end else None
         sizes = {name: call.storage[name].nbytes(call.lengths) for name in call.forms}
         # NumPy asks for huge pages itself.
-        self.huge = {n: size for n, size in sizes.items() if tensors and size >= 2 * _HUGE_PAGE_BYTES}
+        self.huge = {
+            n: size for n, size in sizes.items() if tensors and size >= 2 * _HUGE_PAGE_BYTES
+        }
 
     def __call__(self, given: Mapping[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
         words, results = {**given, **addresses, **self.offsets}, {}

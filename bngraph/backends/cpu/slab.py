@@ -44,7 +44,7 @@ class Variant:
 
 
 def slab_capacity(group: Group) -> int:
-    values = sum(len(step.accumulators) for step in (*group.stages, *group.rounds))
+    values = len(group.accumulators)
     values += sum(len(group.coefficients(level)) for level in range(group.sweeps))
     return min(max(_STACK_BYTES // (8 * values + 16) // 16, 1) * 16, _MOST_CELLS)
 
@@ -72,8 +72,7 @@ class Slab:
         self.function, self.group, self.arrays = function, group, arrays
         self.start, self.count = start, count
         self.capacity = slab_capacity(group)
-        steps: list[Stage | Round] = [*group.stages, *group.rounds]
-        self.totals = {a.total: self.scratch("float64") for s in steps for a in s.accumulators}
+        self.totals = {each.total: self.scratch("float64") for each in group.accumulators}
         self._outer, self._inner = self.scratch("int64"), self.scratch("int64")
         self._number_cells()
 
@@ -142,7 +141,9 @@ class Slab:
         ):
             left = [(total + at).load(CELL_LANES) for total in own]
             right = [(slot(other) + pitch * k + at).load(CELL_LANES) for k in range(len(own))]
-            for total, first, both in zip(own, right, self._merged(stage, left, right), strict=True):
+            for total, first, both in zip(
+                own, right, self._merged(stage, left, right), strict=True
+            ):
                 (total + at).store((other > 0).select(both, first))
         with (
             function.when(function.word("leaves", level)),

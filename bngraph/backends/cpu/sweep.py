@@ -5,12 +5,13 @@ vector of cells, before the next. One that only stores follows the order of memo
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from bngraph.backends.cpu.elements import ElementArithmetic, low_part, wide_terms
 from bngraph.backends.cpu.function import Variable
 from bngraph.backends.cpu.layout import element_arrays
-from bngraph.backends.cpu.memory import Address
+from bngraph.backends.cpu.memory import STREAM_ALIGNMENT, Address
 from bngraph.backends.cpu.slab import CELL_LANES, Slab, Variant, combined, identity
 from bngraph.backends.cpu.values import DOUBLE, FLOAT, TRUTH, Type, Value
 from bngraph.graph.node import ONE, Node
@@ -29,6 +30,10 @@ class Piece(NamedTuple):
     start: Place
     rows: Value
     run: Value
+
+
+def _holds_nan(slot: Address) -> Value:
+    return slot.stored().is_nan()
 
 
 class Sweep:
@@ -156,7 +161,7 @@ class Sweep:
         for each in (each for each in self.accumulators if each.op == "pivot"):
             for cell in self._steps(piece.start, "inner", self.slab.count):
                 slot = self.slab.totals[each.total] + cell.cell
-                missing = lambda slot=slot: slot.stored().is_nan()  # noqa: E731
+                missing = partial(_holds_nan, slot)
                 with (
                     function.when(missing()),
                     function.loop(0, piece.rows, going=missing) as row,
@@ -180,7 +185,9 @@ class Sweep:
     def _clear_columns(self, piece: Piece) -> None:
         count = piece.run * self.variant.lanes if self.variant.across else piece.run
         for row in self._steps(piece.start, "rows", piece.rows):
-            for index, width in self.function.vectors(count.like(0), count, (self.variant.lanes, 1)):
+            for index, width in self.function.vectors(
+                count.like(0), count, (self.variant.lanes, 1)
+            ):
                 for store in self.columns:
                     share = row.arrays[store.name] + index
                     share.store(self.function.constant(0, share.element, width))
@@ -249,7 +256,7 @@ class Sweep:
         if not arrays:
             return length.like(0), self.function.constant(0, TRUTH)
         size, first = arrays[0].item_bytes, arrays[0].number()
-        mask, streams = self.variant.lanes * size - 1, self.function.word("streams").to(TRUTH)
+        mask, streams = STREAM_ALIGNMENT - 1, self.function.word("streams").to(TRUTH)
         for other in arrays[1:]:
             streams &= (other.number() - first & mask).compare("==", 0)
         head = ((-first & mask) >> size.bit_length() - 1).at_most(length)
@@ -280,7 +287,7 @@ class Sweep:
             at = place.arrays[store.name]
             if self.access[store.name] != "dense":
                 at.scatter(value, self._lane_offsets(store.name, width))
-            elif streams and width == self.variant.lanes and store.name in self._streamed():
+            elif streams and store.name in self._streamed():
                 with function.builder.if_else(streams.raw) as (streaming, caching):
                     with streaming:
                         at.stream(value)

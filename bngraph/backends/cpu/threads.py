@@ -6,11 +6,12 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
 # Less work than this is done before another thread would have woken. PyTorch's threads spin.
-_WORTH_POOL_BYTES, _WORTH_PYTORCH_BYTES = 1 << 20, 64 << 10
+_WORTH_POOL_BYTES, _WORTH_PYTORCH_BYTES = 1 << 20, 128 << 10
 
 _forked = False
 
@@ -51,7 +52,7 @@ def _on_pool(kernel: Callable[..., None], tasks: int, threads: int, words: bytes
     ends = [tasks * thread // threads for thread in range(threads + 1)]
     others: list[Future[None]] = []
     try:
-        for begin, end in zip(ends[1:], ends[2:], strict=False):
+        for begin, end in pairwise(ends[1:]):
             try:
                 others.append(_pool().submit(kernel, begin, end, words))
             except RuntimeError:  # the interpreter is shutting down, and starts no thread

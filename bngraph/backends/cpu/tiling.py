@@ -12,12 +12,12 @@ from bngraph.backends.cpu.layout import Layout
 # The most terms that one float32 lane adds before float64 takes over.
 _TERMS = 128
 # Across cells, the rows that are read side by side. More would outrun the hardware's prefetcher.
-_ROWS_AT_ONCE = 8
+_ROWS_AT_ONCE = 16
 # Along runs, a slab fits in the first cache, unless it would then be read in short bits.
 _SLAB_BYTES, _BURST_BYTES = 16 << 10, 4 << 10
 # Across cells, a slab narrower than this is not worth keeping in the cache.
 _NARROWEST_SLAB = 128
-_TASK_BYTES, _ENOUGH_TASKS = 256 << 10, 16
+_SMALL_TASK_BYTES, _TASK_BYTES, _ENOUGH_TASKS = 256 << 10, 1 << 20, 16
 # A part's totals cost as much to start and merge as some tens of its elements.
 _FEWEST_PER_PART = 128
 
@@ -55,8 +55,8 @@ def tiling_of(
     fitting = host.core_cache_bytes // 2 // cell_bytes
     run = layout.run.length
     if layout.across:
-        slab = fitting if fitting >= _NARROWEST_SLAB else capacity
-        slab = min(slab, max(cells // _ENOUGH_TASKS, 2 * _NARROWEST_SLAB))
+        slab = min(fitting, max(cells // _ENOUGH_TASKS, 2 * _NARROWEST_SLAB))
+        slab = slab if slab >= _NARROWEST_SLAB else capacity
         piece_run = min(run, _ROWS_AT_ONCE)
         piece_rows = _ROWS_AT_ONCE // piece_run
         multiple = period if period > 1 else host.lanes
@@ -77,9 +77,11 @@ def tiling_of(
     resident = min(slab, layout.cells) <= fitting
     tasks = layout.line_count * ceil_div(layout.cells, chunk)
     parts = 1
-    if (tasks < _ENOUGH_TASKS // 2 and cells * cell_bytes > 2 * _TASK_BYTES) or (
+    if (tasks < _ENOUGH_TASKS // 2 and cells * cell_bytes > 2 * _SMALL_TASK_BYTES) or (
         layout.across and not resident
     ):
-        wanted = ceil_div(min(chunk, layout.cells) * cell_bytes, _TASK_BYTES)
+        nbytes = min(chunk, layout.cells) * cell_bytes
+        wanted = min(ceil_div(_ENOUGH_TASKS, tasks), ceil_div(nbytes, _SMALL_TASK_BYTES))
+        wanted = max(wanted, nbytes // _TASK_BYTES)
         parts = max(min(wanted + wanted % 2, layout.cell_elements // _FEWEST_PER_PART, pieces), 1)
     return Tiling(slab, chunk, piece_rows, piece_run, pieces, parts, resident and parts == 1)

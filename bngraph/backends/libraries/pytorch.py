@@ -69,11 +69,13 @@ class TorchCpuLibrary(TensorLibrary, HostLibrary):
     device = torch.device("cpu")
 
     def maker(self, form: Form) -> Callable[[], tuple[Any, int]]:
-        shape, strides, dtype, device = form.shape, form.strides, _DTYPES[form.dtype], self.device
+        shape, strides, dtype = form.shape, form.strides, _DTYPES[form.dtype]
+        # Inductor's way, which takes a quarter of the time of `torch.empty_strided`.
+        allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
         def make() -> tuple[torch.Tensor, int]:
             try:
-                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                tensor = allocate(shape, strides, dtype)
             except RuntimeError:
                 tensor = self.empty(form)  # which names the cause
             return tensor, tensor.data_ptr()

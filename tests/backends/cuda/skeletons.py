@@ -15,9 +15,9 @@ from bngraph import rules
 from bngraph.backends.cuda import runner
 from bngraph.backends.cuda.planner import plan as planner
 from bngraph.backends.cuda.planner.cost import load_of, microseconds
-from bngraph.backends.cuda.planner.dry_run import input_forms
 from bngraph.backends.emulator import TINY, Emulator
 from bngraph.backends.libraries import numpy_dtype
+from bngraph.schedule.dry_run import input_forms
 
 MANY_SMS = replace(TINY, sm_count=48)
 ROOMY = replace(TINY, shared_per_sm=100 << 10, shared_per_block=99 << 10)

@@ -1,7 +1,7 @@
 """Generated kernels compile with NVRTC 12 and 13, for sm_80 and sm_90, and keep to registers."""
 
 import itertools
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -10,8 +10,9 @@ from bngraph import rules
 from bngraph.backends.cuda.kernel_source import kernel_source
 from bngraph.backends.cuda.nvrtc import find_nvrtc
 from bngraph.backends.cuda.planner.device import DEVICES
-from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
+from bngraph.backends.cuda.planner.plan import plan_call
 from bngraph.bench.cases import SUITES, default_shape, suite_cases
+from bngraph.schedule.dry_run import input_forms, plan_passes
 from bngraph.schedule.setting import Setting
 from tests.backends.cuda.skeletons import SKELETONS
 
@@ -38,7 +39,7 @@ def assert_no_spills(plans, major, arch):
 def plans_of(rule, options, shape, dtype, arch):
     op = bg.compile(rule, **options)
     forms = input_forms(op.trace, op.options, {"x": shape}, dtype)
-    return plan_passes(Setting(op.trace, op.options, forms), CARDS[arch])
+    return plan_passes(Setting(op.trace, op.options, forms), partial(plan_call, device=CARDS[arch]))
 
 
 def with_targets(cases):

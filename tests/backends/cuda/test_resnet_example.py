@@ -45,7 +45,7 @@ def test_a_captured_layer_matches_float64(weights, tmp_path):
     y = torch.nn.functional.batch_norm(x, None, None, scale, bias, training=True)
     y.backward(torch.tensor(arrays["dy"], dtype=torch.float64))
     expected = {"y": y.detach(), "dx": x.grad, "dscale": scale.grad, "dbias": bias.grad}
-    for backend in ["numpy", "cuda" if gpu_available() else "emulator"]:
+    for backend in ["cpu", "numpy", "cuda" if gpu_available() else "emulator"]:
         output = tmp_path / f"{backend}.npz"
         files = ["--input", str(file), "--output", str(output)]
         with pytest.raises(SystemExit, match="0"):

@@ -1,21 +1,9 @@
-"""The bytes that a plan moves between memory and the chip, and the least that any plan could."""
-
-from typing import NamedTuple
+"""The bytes that a plan moves between memory and the chip."""
 
 from bngraph.backends.cuda.planner.launch import Launch
 from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.graph.node import walk
-
-
-class Traffic(NamedTuple):
-    """Bytes by array. A small array counts once for each launch, as caches hold it after that."""
-
-    reads: dict[str, int]
-    writes: dict[str, int]
-
-    @property
-    def total(self) -> int:
-        return sum(self.reads.values()) + sum(self.writes.values())
+from bngraph.schedule.traffic import Traffic
 
 
 def launch_traffic(plan: Plan, launch: Launch) -> Traffic:
@@ -37,17 +25,3 @@ def launch_traffic(plan: Plan, launch: Launch) -> Traffic:
             writes |= {"partial sums": partials} if launch.phase != "merge" else {}
             reads |= {"partial sums": partials} if launch.phase != "sweep" else {}
     return Traffic(reads, writes)
-
-
-def floor_traffic(plan: Plan) -> Traffic:
-    """Each array that the program needs is read once, and each result is written once."""
-    program = plan.call.program
-    read = set(walk((result.node for result in program.results), stop=set(program.given.values())))
-    return Traffic(
-        {
-            n: plan.nbytes(n)
-            for n, node in program.given.items()
-            if node in read and n in plan.storage
-        },
-        {result.name: plan.nbytes(result.name) for result in program.results},
-    )

@@ -5,7 +5,7 @@
 
 import csv
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +15,12 @@ import bngraph as bg
 from bngraph.backends.cuda.planner.cost import Constants, Load, load_of, microseconds
 from bngraph.backends.cuda.planner.demands import demands_of
 from bngraph.backends.cuda.planner.device import DEVICES
-from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
 from bngraph.backends.cuda.planner.geometry import geometries
 from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.plan import plan_call
 from bngraph.backends.cuda.planner.tiling import BlockShape, Tiling, blocks_per_sm, shared_layout
 from bngraph.rules import batch_norm
+from bngraph.schedule.dry_run import input_forms, plan_passes
 from bngraph.schedule.setting import Setting
 
 H200 = DEVICES["h200"]
@@ -38,7 +39,7 @@ def planned(shape, layout, dtype):
     op = bg.compile(batch_norm, layout=layout)
     lengths = (n, *space, c) if layout == "NHWC" else (n, c, *space)
     forms = input_forms(op.trace, op.options, {"x": lengths}, dtype)
-    plans = plan_passes(Setting(op.trace, op.options, forms), H200)
+    plans = plan_passes(Setting(op.trace, op.options, forms), partial(plan_call, device=H200))
     return dict(zip(("forward", "backward"), plans, strict=True))
 
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -9,10 +10,12 @@ import bngraph as bg
 from bngraph import rules
 from bngraph.backends.cuda.kernel_source import kernel_source
 from bngraph.backends.cuda.planner.device import DEVICES
-from bngraph.backends.cuda.planner.dry_run import input_forms, plan_passes
+from bngraph.backends.cuda.planner.plan import plan_call
 from bngraph.backends.cuda.planner.tiling import blocks_per_sm
-from bngraph.backends.cuda.planner.traffic import floor_traffic, launch_traffic
+from bngraph.backends.cuda.planner.traffic import launch_traffic
+from bngraph.schedule.dry_run import input_forms, plan_passes
 from bngraph.schedule.setting import Setting
+from bngraph.schedule.traffic import floor_traffic
 
 NHWC = {"layout": "NHWC"}
 
@@ -23,7 +26,9 @@ def setting_of(rule, shape, dtype="float16", **options):
 
 
 def plans(rule, shape, dtype="float16", device=DEVICES["h100"], wrt=None, **options):
-    return plan_passes(setting_of(rule, shape, dtype, **options), device, wrt)
+    return plan_passes(
+        setting_of(rule, shape, dtype, **options), partial(plan_call, device=device), wrt
+    )
 
 
 def times_read(plan, name):
@@ -35,7 +40,9 @@ def test_batch_norm_takes_one_launch_and_one_round_of_sums_each_way():
     for plan in plans(rules.batch_norm, (128, 256, 56, 56)):
         [launch] = plan.launches
         assert (launch.kind, len(launch.group.stages), launch.geometry.vector) == ("fused", 1, 8)
-        assert launch_traffic(plan, launch).total < 1.01 * floor_traffic(plan).total
+        assert (
+            launch_traffic(plan, launch).total < 1.01 * floor_traffic(plan.call, plan.storage).total
+        )
 
 
 def test_a_variance_written_any_way_shares_the_pass_of_its_mean():
@@ -79,7 +86,7 @@ def test_work_that_the_wanted_gradients_do_not_need_is_dropped():
     assert {name for each in only_bias.launches for name in each.group.loads.values()} == {"dy"}
     frozen = plans(rules.batch_norm, (64, 32, 28, 28), wrt=("x",), training=False)[1]
     assert [launch.kind for launch in frozen.launches] == ["elementwise"]
-    assert "x" not in floor_traffic(frozen).reads
+    assert "x" not in floor_traffic(frozen.call).reads
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
 """The plans of a rule's forward and backward for dense inputs of one shape, made with no arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-from bngraph.backends.cuda.planner.device import Device
-from bngraph.backends.cuda.planner.plan import Plan, plan_call
 from bngraph.graph.binding import Shape, bind
 from bngraph.graph.definition import Options
 from bngraph.graph.trace import Trace
-from bngraph.schedule.arrays import Form, contiguous
+from bngraph.schedule.arrays import Call, Form, contiguous
 from bngraph.schedule.setting import Setting
+
+_Plan = TypeVar("_Plan")
 
 
 def input_forms(
@@ -30,14 +31,13 @@ def input_forms(
 
 
 def plan_passes(
-    setting: Setting, device: Device, wrt: tuple[str, ...] | None = None
-) -> tuple[Plan, Plan]:
+    setting: Setting, planner: Callable[[Call], _Plan], wrt: tuple[str, ...] | None = None
+) -> tuple[_Plan, _Plan]:
     """The forward and the backward, with each cotangent laid out like its output."""
-    passes = setting.passes
-    forward = plan_call(setting.forward(setting.forms, {}), device)
-    known = {**setting.forms, **forward.call.forms}
+    passes, call = setting.passes, setting.forward(setting.forms, {})
+    forward, known = planner(call), {**setting.forms, **call.forms}
     forms = {name: known[name] for name in passes.saved if name in known}
     for output, name in passes.output_names.items():
         forms[setting.trace.cotangents[output].attr] = known[name]
     wanted = tuple(passes.gradient_names) if wrt is None else wrt
-    return forward, plan_call(setting.backward(wanted, forms, {}, forward.packed), device)
+    return forward, planner(setting.backward(wanted, forms, {}, getattr(forward, "packed", {})))
