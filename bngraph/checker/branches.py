@@ -9,12 +9,12 @@ import sympy
 
 from bngraph.checker.arrays import Storage
 from bngraph.checker.calling import CallError
-from bngraph.checker.candidates import Candidate, Traced
+from bngraph.checker.candidates import Candidate
 from bngraph.checker.proof import Branch, Proof, prove_path
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Recipe, draw, usual_sizes
 from bngraph.frontends.axes import Sizes
-from bngraph.frontends.tracing.session import Untraceable
+from bngraph.frontends.traces import Traced, Untraceable
 
 _MOST_BRANCHES = 16
 _MOST_ELEMENTS = 2_000_000
@@ -32,11 +32,11 @@ def first_trace(candidate: Candidate) -> Traced:
 
 
 def prove(candidate: Candidate, traced: Traced) -> Proof:
-    pinned = traced.session.pinned
+    pinned = traced.pinned
     proof = prove_path(candidate.reference, traced)
     for name in proof.conditions:
         proof.require(name, (f"{axis} == {length}" for axis, length in pinned.items()))
-    pending, explored = [traced.session.guards], set[tuple[Any, ...]]()
+    pending, explored = [traced.guards], set[tuple[Any, ...]]()
     for guards in pending:
         for position, guard in enumerate(guards):
             explored.add((*guards[:position], guard))
@@ -76,7 +76,7 @@ def _explore(
     if other.traced is None:
         return []
     # An axis of length one is gone from the trace, and its guards with it.
-    met = other.traced.session.guards
+    met = other.traced.guards
     return [[*path, *(guard for guard in met if guard not in path)] if ones else met]
 
 

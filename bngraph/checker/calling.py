@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bngraph.errors import Error
-from bngraph.frontends.tracing.session import Site
+from bngraph.frontends.traces import Site
 from bngraph.frontends.tracing.stand_ins import user_namespaces
 
 # Long enough for a kernel to be compiled and tuned at its first call.

@@ -1,22 +1,23 @@
 """The user's backward once its names and shapes are settled: it can be run, and traced."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from bngraph.checker import names
-from bngraph.checker.arrays import Storage, rounded, to_library, to_numpy
+from bngraph.checker.arrays import Storage, Strides, rounded, to_library, to_numpy
 from bngraph.checker.calling import ResultError, guarded
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Sample
 from bngraph.checker.subjects import Backward, is_array
 from bngraph.frontends.axes import Dim, Dims, Sizes, Value, from_dims, shape_of, split_axes, to_dims
+from bngraph.frontends.traces import Traced, Untraceable
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
-from bngraph.frontends.tracing.session import Session, Untraceable
+from bngraph.frontends.tracing.session import Session
 from bngraph.frontends.tracing.sizes import symbolic_shape
-from bngraph.frontends.tracing.tracer import symbolic_argument, traced_node, tracing
+from bngraph.frontends.tracing.tracer import symbolic_argument, traced_node, traced_value, tracing
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import ZERO, Node
 
@@ -32,12 +33,19 @@ class Run:
     overwritten: Mapping[str, Array] = field(default_factory=dict)
     # The gradients for which the function returned `None`.
     absent: Sequence[str] = ()
+    # The forward's results, if the code has a forward, each with one dimension per axis.
+    outputs: Sequence[Array] = ()
+    # What refutes the code whatever it returned, such as a write out of bounds.
+    faults: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class Traced:
-    gradients: Mapping[str, Node]
-    session: Session
+class Probe(NamedTuple):
+    """A call that the code itself suggests, as a threshold in it does."""
+
+    # Those that differ from the usual sizes.
+    sizes: Sizes
+    condition: str
+    strides: Mapping[str, Strides] = {}
 
 
 class Candidate(Protocol):
@@ -52,9 +60,14 @@ class Candidate(Protocol):
     def returns(self) -> Mapping[str, Dims]:
         """The inputs whose gradients it gives, with the dimensions of those."""
 
-    def run(self, sample: Sample, storage: Storage) -> Run: ...
+    def run(self, sample: Sample, storage: Storage) -> Run:
+        """Raises `CallError` if the code refuses the sample."""
 
-    def trace(self, hints: Sizes, pinned: Sizes) -> Traced: ...
+    def trace(self, hints: Sizes, pinned: Sizes) -> Traced:
+        """Takes the way that the sizes `hints` take, or raises `Untraceable`."""
+
+    def probes(self) -> Iterable[Probe]:
+        """Calls to make besides the usual ones. It is asked after `trace`."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +85,10 @@ class Formula:
         return Run(_values(self.takes, sample), dict(zip(self.gradients, results, strict=True)))
 
     def trace(self, hints: Sizes, pinned: Sizes) -> Traced:
-        return Traced(self.gradients, Session(hints, pinned, ()))
+        return Traced(self.gradients, pinned=pinned)
+
+    def probes(self) -> Iterable[Probe]:
+        return ()
 
 
 def _without(dims: Dims, absent: Mapping[str, Dim]) -> Dims:
@@ -178,7 +194,17 @@ class Function:
                 else traced_node(result, _without(self.returns[name], absent))
                 for name, result in self._by_input(returned).items()
             }
-        return Traced(gradients, session)
+        return session.traced(gradients, ())
+
+    def trace_forward(self, hints: Sizes, pinned: Sizes) -> Traced:
+        """The forward alone, to make a reference of."""
+        session = Session(hints, pinned, self.reference.positive)
+        with tracing(session, self.subject.functions):
+            outputs = self.subject.forward(self.symbolic_arguments({}), 0)[0]
+            return session.traced({}, list(map(traced_value, outputs)))
+
+    def probes(self) -> Iterable[Probe]:
+        return ()
 
     def _by_input(self, returned: Any) -> dict[str, Any]:
         wanted = ", ".join(f"d{name}" if name else "_" for name in self.order)

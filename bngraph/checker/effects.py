@@ -20,8 +20,11 @@ class Effects:
 
     state: dict[str, tuple[Tester, Trial]] = field(default_factory=dict)
     inputs: dict[str, None] = field(default_factory=dict)
+    found: dict[str, tuple[Tester, Trial]] = field(default_factory=dict)
 
     def record(self, tester: Tester, trial: Trial) -> None:
+        if not self.found:
+            self.found = dict.fromkeys(trial.run.faults, (tester, trial))
         candidate = tester.candidate
         state = [source.node for source in candidate.reference.having("state").values()]
         for name in trial.run.overwritten:
@@ -39,7 +42,10 @@ class Effects:
         for name, (tester, trial) in self.state.items():
             small = tiny(tester, Recipe(), partial(_writes, name)) or trial
             before, after = small.run.arguments[name], small.run.overwritten[name]
-            return sentences, tester.example(small, name, before, after)
+            return [*sentences, *self.found], tester.example(small, name, before, after)
+        for tester, trial in self.found.values():
+            example = tester.counterexample(trial, next(iter(trial.expected)))
+            return list(self.found), example
         return [], None
 
     def warnings(self) -> Iterator[str]:

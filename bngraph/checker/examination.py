@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bngraph.checker.branches import first_trace, prove
-from bngraph.checker.candidates import Candidate, Traced
+from bngraph.checker.candidates import Candidate
 from bngraph.checker.diagnosis.explanation import Explanation
 from bngraph.checker.effects import Effects
 from bngraph.checker.proof import OPEN, Proof
@@ -17,7 +17,7 @@ from bngraph.checker.selection import Start
 from bngraph.checker.shrinking import Failure, shrink
 from bngraph.checker.trials import UNITS, Tester, Trial
 from bngraph.frontends.axes import Sizes, exact
-from bngraph.frontends.tracing.session import Untraceable
+from bngraph.frontends.traces import Traced, Untraceable
 from bngraph.graph.node import walk
 
 _LONG = 1031
@@ -37,7 +37,7 @@ class Examination:
 
     @property
     def refuted(self) -> bool:
-        return bool(self.failures)
+        return bool(self.failures or self.effects.found)
 
     def record(self, tester: Tester, recipe: Recipe, trial: Trial, *, strict: bool) -> None:
         """Unless `strict`, NaN is no refutation: the sample may be outside the formula's domain."""
@@ -116,7 +116,7 @@ def examine(start: Start, given_options: Collection[str]) -> Examination:
         proof = prove(candidate, traced)
     tester = replace(start.tester, candidate=candidate)
     if proof.traced:
-        half = proof.traced.session.uses_half
+        half = proof.traced.uses_half
         tester = replace(
             tester, graphs=proof.traced.gradients, unit=UNITS["bfloat16"] if half else tester.unit
         )
@@ -126,6 +126,11 @@ def examine(start: Start, given_options: Collection[str]) -> Examination:
     for sizes, recipe, strict in _cases(tester, proof):
         if trial := tester.attempt(sizes, recipe):
             examination.record(tester, recipe, trial, strict=strict)
+    for probe in candidate.probes():
+        strided = replace(tester, storage=replace(tester.storage, strides=probe.strides))
+        recipe = Recipe(probe.condition, seed=2, vary_floats=True)
+        if trial := strided.attempt({**first.sample.sizes, **probe.sizes}, recipe):
+            examination.record(strided, recipe, trial, strict=True)
     return examination
 
 
@@ -179,7 +184,7 @@ def _cases(tester: Tester, proof: Proof) -> Iterator[tuple[Sizes, Recipe, bool]]
             yield sizes, Recipe(condition, seed=2, vary_floats=True), False
     free = [axis for axis in usual if axis not in reference.fixed_sizes]
     yield from (({**usual, a: 1}, Recipe(seed=4, vary_floats=True), False) for a in free)
-    looped = proof.traced is None or proof.traced.session.finished
+    looped = proof.traced is None or proof.traced.loops
     for axis in free if looped and tester.unit == UNITS["float32"] else ():
         short = {other: 2 if other in free else length for other, length in usual.items()}
         yield {**short, axis: _LONG}, Recipe(seed=6, marked=axis), False

@@ -3,13 +3,14 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from bngraph.checker import names
 from bngraph.checker.candidates import Candidate, Formula, Function
 from bngraph.checker.formula import Reader, derived_names
 from bngraph.checker.reference import Reference
+from bngraph.checker.request import Wiring
 from bngraph.checker.subjects import Backward
 from bngraph.errors import OptionError
 from bngraph.frontends.axes import Dim, Dims, Value, dims_text, flat
@@ -33,15 +34,6 @@ _FORMS: Sequence[Form] = (
 )
 
 
-@dataclass(frozen=True)
-class Wiring:
-    """What the user said about a function, beyond what its names say."""
-
-    bind: Mapping[str, str] = field(default_factory=dict)
-    returns: Sequence[str] | None = None
-    constants: Mapping[str, Any] = field(default_factory=dict)
-
-
 def natural_dims(node: Node, reference: Reference) -> Dims:
     known = next((value for value in reference.values.values() if value.node is node), None)
     every = [
@@ -59,7 +51,9 @@ def match_formula(text: str, reference: Reference, bind: Mapping[str, str]) -> F
     return Formula(reference, takes, gradients)
 
 
-def match_function(subject: Backward, reference: Reference, wiring: Wiring) -> Function:
+def match_function(
+    subject: Backward, reference: Reference, wiring: Wiring, kind: type[Function] = Function
+) -> Function:
     """The function on NumPy arrays, with every value in its natural shape."""
     for name in wiring.bind:
         if name not in subject.parameters:
@@ -88,7 +82,7 @@ def match_function(subject: Backward, reference: Reference, wiring: Wiring) -> F
         takes |= {name: reference.values[name] for name in reference.having("cotangent")}
     order = _result_order(subject, reference, takes, wiring.returns)
     returns = {name: reference.sources[name].dims for name in order if name}
-    return Function(reference, subject, "numpy", takes, lengths, constants, order, returns)
+    return kind(reference, subject, "numpy", takes, lengths, constants, order, returns)
 
 
 def _meanings(subject: Backward, reference: Reference, wiring: Wiring) -> dict[str, str]:

@@ -17,15 +17,15 @@ from bngraph.checker.branches import guard_holds, guard_text
 from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Function
 from bngraph.checker.differences import finite_differences, forward_outputs
-from bngraph.checker.matching import Wiring, match_function, natural_dims
+from bngraph.checker.matching import match_function, natural_dims
 from bngraph.checker.proof import idle_floors
 from bngraph.checker.reference import Reference, Role, Source, spelled_dims, spelled_sizes
+from bngraph.checker.request import Wiring
 from bngraph.checker.samples import Recipe, Sample, draw, usual_sizes
 from bngraph.checker.subjects import Backward
 from bngraph.errors import OptionError, RuleError
 from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, from_dims, shape_of
-from bngraph.frontends.tracing.session import Session, Untraceable
-from bngraph.frontends.tracing.tracer import traced_value, tracing
+from bngraph.frontends.traces import Untraceable
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import input_node, substitution, walk
 from bngraph.graph.patterns import Pattern, parse_pattern
@@ -66,9 +66,9 @@ class OwnForward:
 
     def __init__(
         self, subject: Backward, inputs: Mapping[str, Input], options: Mapping[str, Any],
-        wiring: Wiring,
+        wiring: Wiring, kind: type[Function],
     ) -> None:  # fmt: skip
-        self.subject, self.inputs, self.wiring = subject, inputs, wiring
+        self.subject, self.inputs, self.wiring, self.kind = subject, inputs, wiring, kind
         self.axes = {a.removeprefix("*"): a for each in inputs.values() for a in each.pattern.axes}
         for name in options.keys() - subject.parameters.keys() - self.axes.keys():
             takes = ", ".join(subject.parameters)
@@ -108,7 +108,7 @@ class OwnForward:
             inner = unused_name(f"{axis}_per_{count}", self.axes)
             for parts in ((count, inner), (inner, count)) if axis.isidentifier() else ():
                 inputs = {name: _split(each, axis, parts) for name, each in self.inputs.items()}
-                yield OwnForward(self.subject, inputs, self.options, self.wiring)
+                yield OwnForward(self.subject, inputs, self.options, self.wiring, self.kind)
 
     def candidate(self, runs: Mapping[str, Dim], library: str, storage: Storage) -> Function:
         """Raises `CallError` if the forward does not run at this rank, on this library."""
@@ -117,12 +117,12 @@ class OwnForward:
         constants = {name: value for name, value in others.items() if name not in floats}
         wiring = replace(self.wiring, constants=constants)
         bare = self._inputs_only(runs, floats)
-        forward = replace(match_function(self.subject, bare, wiring), library=library)
+        forward = replace(match_function(self.subject, bare, wiring, self.kind), library=library)
         if unused := bare.sources.keys() - {value.node.attr for value in forward.takes.values()}:
             takes = ", ".join(self.subject.parameters)
             raise OptionError(f"the forward has no argument {min(unused)!r}: it takes {takes}")
         reference = _completed(forward, Storage(device=storage.device))
-        return replace(match_function(self.subject, reference, wiring), library=library)
+        return replace(match_function(self.subject, reference, wiring, self.kind), library=library)
 
     def _inputs_only(self, runs: Mapping[str, Dim], floats: Mapping[str, float]) -> Reference:
         sources: dict[str, Source] = {}
@@ -214,40 +214,32 @@ def _with_cotangents(reference: Reference, shapes: Sequence[Dims]) -> Reference:
 
 def _traced(forward: Function, hints: Sizes) -> Reference:
     bare = forward.reference
-    session = Session(hints, {}, bare.positive)
     try:
-        outputs = _traced_outputs(forward, session)
+        traced = forward.trace_forward(hints, {})
     except Untraceable:
         if not bare.fixed_sizes:
             raise
-        session = Session(hints, bare.fixed_sizes, bare.positive)
-        outputs = _traced_outputs(forward, session)
+        traced = forward.trace_forward(hints, bare.fixed_sizes)
+    outputs = traced.outputs
     reference = _with_cotangents(bare, [output.dims for output in outputs])
     upstream = [source.node for source in reference.having("cotangent").values()]
     named: dict[str, Value] = {}
     nodes = walk(output.node for output in outputs)
     image = substitution(nodes, idle_floors(nodes))
     for node in nodes:
-        if node in session.names and any(each.op == "input" for each in walk(node.args)):
-            name = unused_name(session.names[node], {*reference.sources, *named})
+        if node in traced.names and any(each.op == "input" for each in walk(node.args)):
+            name = unused_name(traced.names[node], {*reference.sources, *named})
             named[name] = Value(image[node], natural_dims(node, reference))
     return replace(
         reference,
         named=named,
         seeds=list(zip((image[output.node] for output in outputs), upstream, strict=True)),
         requirements=[
-            *(partial(guard_holds, guard) for guard in session.guards),
+            *(partial(guard_holds, guard) for guard in traced.guards),
             *bare.requirements,
         ],
-        conditions=[guard_text(guard) for guard in session.guards],
+        conditions=[guard_text(guard) for guard in traced.guards],
     )
-
-
-def _traced_outputs(forward: Function, session: Session) -> list[Value]:
-    with tracing(session, forward.subject.functions):
-        return list(
-            map(traced_value, forward.subject.forward(forward.symbolic_arguments({}), 0)[0])
-        )
 
 
 def _dims_of(shape: tuple[int, ...], sample: Sample) -> Dims:

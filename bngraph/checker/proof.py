@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from bngraph.checker.candidates import Traced
 from bngraph.checker.reference import Reference
 from bngraph.frontends.axes import Sizes, exact, split_axes
-from bngraph.frontends.tracing.session import Session, Untraceable
+from bngraph.frontends.traces import Traced, Untraceable
 from bngraph.graph.node import INFINITY, ZERO, Node, const, mean_over, substitute, walk
 from bngraph.prover import DEFAULT_BUDGET, Outcome, Prover
 from bngraph.prover.domain import ROOTS, Sign, divisor_of, signs, vanishing_factors
@@ -55,8 +54,9 @@ class _Assumptions(NamedTuple):
 
 def prove_path(reference: Reference, traced: Traced) -> Proof:
     """At the sizes that the trace pinned, and for all values of the others."""
-    proof, pinned = Proof(traced), traced.session.pinned
+    proof, pinned = Proof(traced), traced.pinned
     prover = cache(lambda positive, ties: Prover(positive=positive, ties=ties, lengths=pinned))
+    given = [*reference.conditions, *traced.conditions]
     absent = {axis: () for axis, length in pinned.items() if length == 1}
     for name, got in traced.gradients.items():
         want, obstacle = reference.gradients[name], OPEN
@@ -67,17 +67,24 @@ def prove_path(reference: Reference, traced: Traced) -> Proof:
             outcome = prover(reference.positive | counts, assumed.ties).decide(*sides)
             if outcome is Outcome.PROVED:
                 domain = _domain(got, want, assumed.replacements, reference, pinned)
-                proof.require(name, [*reference.conditions, *assumed.conditions, *domain])
+                proof.require(name, [*given, *assumed.conditions, *domain])
                 break
             obstacle = _OVER_BUDGET if outcome is Outcome.OVER_BUDGET else OPEN
         else:
             proof.give_up([name], obstacle)
+    for condition, other in traced.others.items():
+        proof.branches.append(Branch(condition, None, other))
+        found = prove_path(reference, other)
+        for name, conditions in found.conditions.items():
+            proof.require(name, conditions)
+        for name, obstacle in found.obstacles.items():
+            proof.give_up([name], f"where {condition}: {obstacle}")
     return proof
 
 
 def conditions_of(formula: Node, of: str, reference: Reference) -> list[str] | None:
     """Those under which `formula` is the gradient of `of`; `None` if that is not proved."""
-    return prove_path(reference, Traced({of: formula}, Session({}, {}, ()))).conditions.get(of)
+    return prove_path(reference, Traced({of: formula})).conditions.get(of)
 
 
 def _assumptions(reference: Reference, nodes: list[Node]) -> Iterator[_Assumptions]:

@@ -6,7 +6,7 @@ import inspect
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -23,11 +23,6 @@ from bngraph.cli.arguments import (
 )
 from bngraph.cli.loading import load_file, load_rule, split_target
 from bngraph.errors import OptionError
-
-if TYPE_CHECKING:
-    from bngraph.checker import Report
-
-_CPP_SUFFIXES = (".h", ".hpp", ".cc", ".cpp", ".cxx")
 
 
 def _text(flag: str, metavar: str, help: str) -> Any:
@@ -70,6 +65,9 @@ def verify(
 
     Exits with 0 if it is proved, 1 if refuted, 3 if only tested, and 2 if it could not be run.
     """
+    from bngraph import checker
+    from bngraph.checker.front_ends import source_file
+
     if (target is None) == (not formula):
         raise OptionError("give either FILE[:NAME] or --formula")
     # What the user's file prints must not get into the JSON.
@@ -80,26 +78,23 @@ def verify(
             if loaded
             else _forward_options(mode, assignments, layout)
         )
-        names = split_assignments("--bind", _separately(bind))
-        path, name = split_target(target or "")
-        if path.suffix in _CPP_SUFFIXES:
-            report = _verify_cpp(path, name, loaded, options, signature, names)
+        if target is None or source_file(target):
+            code: dict[str, Any] = {"backward": target or "\n".join(formula or ())}
         else:
-            from bngraph import checker
-
-            code = _functions(path, name, forward, loaded is None) if target else {}
-            report = checker.verify(
-                code.get("backward", "\n".join(formula or ())),
-                loaded,
-                forward=code.get("forward"),
-                inputs=split_assignments("--input", inputs),
-                bind=names,
-                returns=",".join(returns) if returns else None,
-                device=device,
-                dtype=dtype,
-                shape=read_shape(shape) if shape else None,
-                **_without_flags(options),
-            )
+            code = _functions(*split_target(target), forward, loaded is None)
+        report = checker.verify(
+            code["backward"],
+            loaded,
+            forward=code.get("forward"),
+            inputs=split_assignments("--input", inputs),
+            bind=split_assignments("--bind", _separately(bind)),
+            returns=",".join(returns) if returns else None,
+            device=device,
+            dtype=dtype,
+            shape=read_shape(shape) if shape else None,
+            signature=signature,
+            **_without_flags(options),
+        )
     if as_json:
         print_json(report.to_json())
     else:
@@ -122,17 +117,6 @@ def _without_flags(options: dict[str, Any]) -> dict[str, Any]:
     for name in options.keys() & inspect.signature(checker.verify).parameters.keys():
         raise OptionError(f"--set cannot give {name!r}, which is a name of verify's own")
     return options
-
-
-def _verify_cpp(
-    path: Path, name: str | None, rule: Any, options: dict[str, Any], signature: Path | None,
-    bind: dict[str, str],
-) -> "Report":  # fmt: skip
-    from bngraph.checker.paddle_rule import verify_paddle_rule
-
-    if rule is None:
-        raise OptionError("a C++ rule is checked against a rule: give --rule RULE")
-    return verify_paddle_rule(path, name, rule, options, signature=signature, bind=bind)
 
 
 def _forward_options(

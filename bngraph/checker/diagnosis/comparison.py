@@ -11,7 +11,7 @@ from bngraph.checker.diagnosis.basis import Basis
 from bngraph.checker.diagnosis.counts import count_faults, count_fraction
 from bngraph.checker.diagnosis.spreads import compare_spreads, spreads, wrong_axes
 from bngraph.checker.diagnosis.vocabulary import Polynomial, Symbol, powers, terms
-from bngraph.frontends.tracing.session import Site
+from bngraph.frontends.traces import Site
 from bngraph.graph.node import Node, apply, substitute
 
 _MOST_SENTENCES = 5

@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from bngraph.autodiff.naming import Namer
-from bngraph.checker.candidates import Traced
 from bngraph.checker.diagnosis import lookalikes
 from bngraph.checker.diagnosis.basis import Basis, TooLargeError
 from bngraph.checker.diagnosis.comparison import differences
@@ -15,6 +14,7 @@ from bngraph.checker.diagnosis.identities import identities
 from bngraph.checker.proof import Proof, conditions_of, untied
 from bngraph.checker.samples import Recipe, usual_sizes
 from bngraph.checker.trials import Tester, Trial
+from bngraph.frontends.traces import Traced
 from bngraph.graph.formulas import assignments, definition
 from bngraph.graph.node import Node, substitute, walk
 from bngraph.prover import Prover
@@ -81,14 +81,14 @@ class Explanation:
         with suppress(TooLargeError):
             graph = traced.gradients[of] if traced else None
             if traced and graph and not self._basis.coincide(graph, self.reference.gradients[of]):
-                found = differences(self._basis, self._basis(graph), of, traced.session.sites)
+                found = differences(self._basis, self._basis(graph), of, traced.sites)
                 operand = "\n" in found and lookalikes.wrong_operand(self._basis, graph, of)
                 return f"{operand}\n{found}" if operand else found
         return ""
 
     def _overwritten(self, traced: Traced, of: str) -> str:
         """Whether the result would be right, had it read an input from before a write to it."""
-        graph, writes = traced.gradients[of], traced.session.overwrites
+        graph, writes = traced.gradients[of], traced.overwrites
         for write in reversed(writes[:20]):
             earliest = next(each for each in writes if each.name == write.name)
             restored = substitute([graph], {write.after: earliest.before})[0]

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from bngraph.autodiff.reverse import vjp
-from bngraph.checker.candidates import Traced
 from bngraph.checker.diagnosis.basis import Basis
 from bngraph.checker.samples import Sample
 from bngraph.frontends.axes import signed_terms
+from bngraph.frontends.traces import Traced
 from bngraph.graph.node import ONE, ZERO, Node, walk
 from bngraph.prover import Prover
 
@@ -35,6 +35,6 @@ def identities(probe: Sample, traced: Traced, of: str, prover: Prover) -> Iterat
             yield f"{reference.show(total)} = {reference.show(value)}{consequence}"
     additions = (node for node in walk([traced.gradients[of]]) if node.op in ("add", "sub"))
     for term in dict.fromkeys(term for node in additions for _, term in signed_terms(node)):
-        site, name = traced.session.sites.get(term), traced.session.names.get(term)
+        site, name = traced.sites.get(term), traced.names.get(term)
         if site and is_zero(term):
             yield f"{f'`{name}`' if name else 'a term'} = 0, in {site}"

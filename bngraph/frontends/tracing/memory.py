@@ -15,7 +15,8 @@ from typing import Any, TypeAlias
 import sympy
 
 from bngraph.frontends.axes import Dim, rename_axes, signed_terms
-from bngraph.frontends.tracing.session import ACTIVE, Overwrite, stop
+from bngraph.frontends.traces import Overwrite
+from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size
 from bngraph.graph.node import ZERO, Node, input_node, sum_over
 

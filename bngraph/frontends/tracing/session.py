@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import linecache
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from bngraph.frontends.axes import Value
+from bngraph.frontends.traces import Overwrite, Site, Traced, Untraceable
 from bngraph.graph.node import Node
 
 if TYPE_CHECKING:
@@ -18,33 +18,6 @@ if TYPE_CHECKING:
 
 _MOST_OPERATIONS = 20_000
 _MOST_GUARDS = 24
-
-
-class Site(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        code = linecache.getline(self.file, self.line).strip()
-        return f"{Path(self.file).name} line {self.line}" + (f" (`{code}`)" if code else "")
-
-
-class Untraceable(BaseException):
-    """Not an `Exception`, so that the traced code's own handlers let it pass.
-
-    `suspect` marks what is nearly always a mistake, such as a reshape that scrambles axes.
-    """
-
-    def __init__(self, reason: str, site: Site | None = None, *, suspect: bool = False) -> None:
-        super().__init__(f"{site}: {reason}" if site else reason)
-        self.suspect = suspect
-
-
-class Overwrite(NamedTuple):
-    name: str
-    before: Node
-    after: Node
-    site: Site | None
 
 
 @dataclass
@@ -68,6 +41,13 @@ class Session:
     uses_half: bool = False
     stopped: Untraceable | None = None
     operations: int = 0
+
+    def traced(self, gradients: Mapping[str, Node], outputs: Sequence[Value]) -> Traced:
+        return Traced(
+            gradients, outputs, guards=self.guards, pinned=self.pinned, sites=self.sites,
+            names=self.names, overwrites=self.overwrites, uses_half=self.uses_half,
+            loops=bool(self.finished),
+        )  # fmt: skip
 
     def frame(self) -> FrameType | None:
         """The innermost frame of the user's code."""

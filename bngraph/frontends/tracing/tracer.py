@@ -11,10 +11,11 @@ from types import FrameType
 from typing import Any
 
 from bngraph.frontends.axes import Dims, Value, dims_text, flat
+from bngraph.frontends.traces import Site, Untraceable
 from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.memory import UNINITIALISED, WHOLE
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
-from bngraph.frontends.tracing.session import ACTIVE, Session, Site, Untraceable, stop
+from bngraph.frontends.tracing.session import ACTIVE, Session, stop
 from bngraph.frontends.tracing.stand_ins import standing_in, user_namespaces
 from bngraph.frontends.tracing.torch_functions import TorchArray
 from bngraph.graph.node import Node

@@ -1,0 +1,70 @@
+"""The one table that says who takes which kind of code. A module is imported only if it is asked."""
+
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from bngraph.checker.report import Report
+from bngraph.checker.request import Request, SourceFile
+
+
+class FrontEnd(NamedTuple):
+    """`verify` and `accepts` name functions of a `Request`, under `bngraph.checker`."""
+
+    verify: str
+    # The endings of the files that it reads.
+    suffixes: tuple[str, ...] = ()
+    # It takes a Python object only if the user's code has imported this, and `accepts` says so.
+    library: str = ""
+    accepts: str = ""
+
+
+FRONT_ENDS = (FrontEnd("front_ends:_verify_paddle", (".h", ".hpp", ".cc", ".cpp", ".cxx")),)
+
+
+def source_file(target: object) -> SourceFile | None:
+    """What `FILE[:NAME]` names, if a front end reads such files."""
+    if isinstance(target, str | os.PathLike) and (
+        found := re.fullmatch(r"(.+?)(?::([\w:]+))?", os.fspath(target))
+    ):
+        file = SourceFile(Path(found[1]), found[2])
+        if any(_reads(each, file) for each in FRONT_ENDS):
+            return file
+    return None
+
+
+def front_end_for(request: Request) -> Callable[[Request], Report]:
+    if isinstance(request.backward, SourceFile):
+        return _function(next(each for each in FRONT_ENDS if _reads(each, request.backward)).verify)
+    if isinstance(request.backward, str):
+        return _function("python_code:verify_formula")
+    for each in FRONT_ENDS:
+        if each.library in sys.modules and _function(each.accepts)(request):
+            return _function(each.verify)
+    return _function("python_code:verify_python")
+
+
+def _reads(front_end: FrontEnd, file: SourceFile) -> bool:
+    return file.path.suffix.lower() in front_end.suffixes
+
+
+def _function(name: str) -> Callable[[Request], Report]:
+    function: Callable[[Request], Report] = pkgutil.resolve_name(f"bngraph.checker.{name}")
+    return function
+
+
+def _verify_paddle(request: Request) -> Report:
+    from bngraph.checker.paddle_rule import verify_paddle_rule
+    from bngraph.errors import OptionError
+
+    if request.rule is None:
+        raise OptionError("a C++ rule is checked against a rule: give --rule RULE")
+    path, name = request.backward
+    return verify_paddle_rule(
+        path, name, request.rule, request.options, signature=request.signature,
+        bind=request.wiring.bind,
+    )  # fmt: skip

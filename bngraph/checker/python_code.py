@@ -1,0 +1,105 @@
+"""Makes candidates of a formula, and of code that is called from Python."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from bngraph.checker.arrays import likely_libraries
+from bngraph.checker.calling import CallError
+from bngraph.checker.candidates import Candidate, Function
+from bngraph.checker.matching import match_formula, match_function
+from bngraph.checker.own_forward import OwnForward, read_inputs
+from bngraph.checker.ranks import judge
+from bngraph.checker.reference import Reference, rule_references, run_spellings
+from bngraph.checker.report import Report
+from bngraph.checker.request import Request, Wiring
+from bngraph.checker.selection import Maker
+from bngraph.checker.subjects import Backward, subject_of
+from bngraph.errors import OptionError
+from bngraph.frontends.axes import Dim
+from bngraph.graph.definition import Rule
+
+
+def verify_formula(request: Request) -> Report:
+    if request.rule is None or request.opaque or request.forward or request.wiring.returns:
+        raise OptionError("a formula takes --rule, and no forward, results, device or dtype")
+    groups = _formula_makers(request.backward, request.rule, request.options, request.wiring)
+    return judge(request, "the formula", groups)
+
+
+def verify_python(
+    request: Request, subject: Backward | None = None, kind: type[Function] = Function,
+    libraries: Sequence[str] = (),
+) -> Report:  # fmt: skip
+    """Another front end gives its own `subject` to be called, or its own `kind` of candidate."""
+    subject = subject or subject_of(request.backward, request.forward)
+    if request.rule is None:
+        groups = _own_makers(request, subject, kind)
+    else:
+        groups = _rule_makers(request, request.rule, subject, kind)
+    libraries = libraries or likely_libraries(subject.functions, request.storage.device)
+    return judge(request, subject.name, groups, libraries)
+
+
+def _formula_makers(
+    text: str, rule: Rule, options: Mapping[str, Any], wiring: Wiring
+) -> list[list[Maker]]:
+    """The ranks at which the formula can be read: `H` means nothing at rank 2."""
+    errors, readable = [], []
+    for reference in rule_references(rule, rule.options(options), None)[0]:
+        try:
+            readable.append(match_formula(text, reference, wiring.bind))
+        except OptionError as error:
+            errors.append(error)
+    if not readable:
+        raise errors[min(2, len(errors) - 1)]
+    return [[partial(lambda formula, _: formula, formula) for formula in readable]]
+
+
+def _rule_makers(
+    request: Request, rule: Rule, subject: Backward, kind: type[Function]
+) -> list[list[Maker]]:
+    signature, options = rule.signature, request.options
+    known = {*signature.switches, *signature.floats, "layout"}
+    constants = {
+        name: value
+        for name, value in options.items()
+        if name in subject.parameters and name not in known and not signature.axis_named(name)
+    }
+    checked = rule.options({name: v for name, v in options.items() if name not in constants})
+
+    def make(reference: Reference, library: str) -> Candidate:
+        wiring = replace(request.wiring, constants=constants)
+        return replace(match_function(subject, reference, wiring, kind), library=library)
+
+    groups = rule_references(rule, checked, request.rank)
+    return [[partial(make, reference) for reference in group] for group in groups]
+
+
+def _own_makers(request: Request, subject: Backward, kind: type[Function]) -> list[list[Maker]]:
+    inputs, storage, rank = request.inputs, request.storage, request.rank
+    if not subject.has_forward:
+        raise OptionError(
+            f"there is nothing to check {subject.name} against: give --rule RULE, or its own "
+            "forward with --forward FILE:NAME"
+        )
+    if not inputs:
+        raise OptionError(
+            "give the axes of each array that the forward takes, as in --input 'x=n d' --input "
+            f"'gamma=d'; its arguments are {', '.join(subject.parameters)}"
+        )
+    own = OwnForward(subject, read_inputs(inputs), request.options, request.wiring, kind)
+
+    def make(runs: Mapping[str, Dim], library: str) -> Candidate:
+        whole = own.candidate(runs, library, storage)
+        for split in own.splits() if whole.reference.untraced else ():
+            try:
+                if not (parted := split.candidate(runs, library, storage)).reference.untraced:
+                    return parted
+            except CallError:
+                continue
+        return whole
+
+    groups = run_spellings([each.pattern for each in own.inputs.values()], rank, own.lengths)
+    return [[partial(make, runs) for runs in group] for group in groups]
