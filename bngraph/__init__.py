@@ -12,23 +12,42 @@ if TYPE_CHECKING:
     from bngraph.graph.definition import Rule, rule
     from bngraph.graph.functions import (
         abs,
+        acos,
+        asin,
+        atan,
+        atan2,
+        ceil,
         clip,
+        cos,
         erf,
         exp,
+        expm1,
+        floor,
+        gelu,
         log,
+        log1p,
         maximum,
         minimum,
         norm,
         relu,
         require,
+        result,
+        round,
         rsqrt,
         sigmoid,
+        sign,
+        silu,
+        sin,
+        softplus,
         sqrt,
+        stack,
         stop_gradient,
+        tan,
         tanh,
+        trunc,
         where,
     )
-    from bngraph.graph.signature import mask, param, state
+    from bngraph.graph.signature import broadcast, label, mask, param, state
     from bngraph.graph.tensor import Tensor
     from bngraph.op import compile
     from bngraph.targets import emit
@@ -42,13 +61,17 @@ _HOMES = {
     "verify": "checker",
     "Tensor": "graph.tensor",
     **dict.fromkeys(("Rule", "rule"), "graph.definition"),
-    **dict.fromkeys(("mask", "param", "state"), "graph.signature"),
+    **dict.fromkeys(("broadcast", "label", "mask", "param", "state"), "graph.signature"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
-        raise AttributeError(f"module 'bngraph' has no attribute {name!r}")
+        methods = ("sum", "mean", "max", "min", "prod", "logsumexp", "take", "unbind", "position")
+        known = {each: f"bg.{each}" for each in __all__} | {m: f"x.{m}(...)" for m in methods}
+        close = import_module("difflib").get_close_matches(name, known, cutoff=0.5)
+        hint = f": the nearest names are {', '.join(known[each] for each in close)}" * bool(close)
+        raise AttributeError(f"module 'bngraph' has no attribute {name!r}{hint}")
     home = import_module(f"bngraph.{_HOMES.get(name, 'graph.functions')}")
     return globals().setdefault(name, getattr(home, name))
 
@@ -59,7 +82,9 @@ def __dir__() -> list[str]:
 
 __all__ = [
     "ArrayError", "BackendError", "Error", "OptionError", "Rule", "RuleError", "ShapeError",
-    "Tensor", "abs", "clip", "compile", "derive", "emit", "erf", "exp", "log", "mask", "maximum",
-    "minimum", "norm", "param", "relu", "require", "rsqrt", "rule", "sigmoid", "sqrt", "state",
-    "stop_gradient", "tanh", "use_backend", "verify", "where",
+    "Tensor", "abs", "acos", "asin", "atan", "atan2", "broadcast", "ceil", "clip", "compile", "cos",
+    "derive", "emit", "erf", "exp", "expm1", "floor", "gelu", "label", "log", "log1p", "mask",
+    "maximum", "minimum", "norm", "param", "relu", "require", "result", "round", "rsqrt", "rule",
+    "sigmoid", "sign", "silu", "sin", "softplus", "sqrt", "stack", "state", "stop_gradient", "tan",
+    "tanh", "trunc", "use_backend", "verify", "where",
 ]  # fmt: skip

@@ -41,7 +41,7 @@ class Op:
     def __init__(self, rule: Rule, given: Mapping[str, Any]) -> None:
         self.rule = as_rule(rule)
         self.options = rule.options(given)
-        self.trace = rule.trace(self.options.switches)
+        self.trace = rule.trace(given)
         self._given = dict(given)
         self._floats = {**rule.signature.floats, **self.options.floats}
         self._forwards: dict[Any, Context] = {}

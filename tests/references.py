@@ -211,6 +211,8 @@ def mode_id(rule, switches):
     return "-".join([rule, *(f"{name}={value}" for name, value in switches.items())])
 
 
+# The shipped rules that `sample` makes cases for. The others are in `tests/graph/layers.py`.
+NORMS = list(FORWARDS)
 MODES = [(rule, switches) for rule in FORWARDS for switches in modes(rule)]
 MODE_IDS = [mode_id(*mode) for mode in MODES]
 

@@ -21,7 +21,9 @@ from bngraph.autodiff.polynomials import (
     terms,
     without,
 )
+from bngraph.autodiff.slopes import slope
 from bngraph.graph.node import ONE, ZERO, Axes, Node, apply, const, size, sum_over
+from bngraph.graph.primitives import OPERANDS, PRIMITIVES
 from bngraph.graph.selection import is_negated, negation, plus, select, selecting_gates
 
 # A product of symbols, and the node that multiplies it.
@@ -35,7 +37,7 @@ class Assembly:
         self.atoms, self.fixed, self.totals = expansion.atoms, expansion.fixed, totals
         self.full = full
         self.coefficients: list[Node] = []
-        self._selects = selecting_gates(expansion.forward)
+        self._selects = selecting_gates(expansion.forward) | _singular_gates(expansion.forward)
         self._nodes: dict[sympy.Symbol, Node] = dict(self.atoms.nodes)
         self._inputs = [node for node in expansion.fixed if node.op == "input"]
         # Products that exist already, and are reused as factors.
@@ -224,6 +226,18 @@ class Assembly:
 
     def _term_order(self, term: Term) -> tuple[int, list[tuple[int, str]]]:
         return sum(s in self.totals for s in term[0]), sorted(map(self._factor_order, term[0]))
+
+
+def _singular_gates(forward: Iterable[Node]) -> set[Node]:
+    """The small conditions of kinks at which a large slope may be NaN, as that of x**0 is at 0."""
+    return {
+        gate
+        for node in forward
+        if node.op in PRIMITIVES and not PRIMITIVES[node.op].expression.is_Piecewise
+        for kink in PRIMITIVES[node.op].kinks
+        for gate in slope(node, OPERANDS.index(kink.operand)).gates
+        if gate.axes < node.axes
+    }
 
 
 def _union(spans: list[Axes]) -> Axes:

@@ -164,7 +164,7 @@ def derive_modes(rule: Rule, options: Mapping[str, Any], jvp: bool, order: int) 
     fixed = rule.options(options).switches
     every = rule.settings(fixed)
     modes = []
-    for trace, settings in distinct_modes(rule, every):
+    for trace, settings in distinct_modes(rule, every, rule.options(options).plain_sizes):
         cases = " or ".join(conditions(settings, every, fixed))
         heading = f"{rule.name} with {cases}" if cases else rule.name
         modes.append(Mode(settings, heading, kind, trace, differentiate(trace)))

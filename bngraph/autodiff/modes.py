@@ -13,12 +13,12 @@ Setting: TypeAlias = Mapping[str, SwitchValue]
 
 
 def distinct_modes(
-    rule: Rule, settings: Sequence[Setting]
+    rule: Rule, settings: Sequence[Setting], sizes: Mapping[str, int] | None = None
 ) -> list[tuple[Trace, tuple[Setting, ...]]]:
     groups: dict[object, list[Trace]] = {}
     for setting in settings:
         try:
-            trace = rule.trace(setting)
+            trace = rule.trace({**(sizes or {}), **setting})
         except RuleError as error:
             if len(settings) == 1:
                 raise

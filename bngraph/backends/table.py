@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from bngraph.backends.interface import Library, Runner
 from bngraph.backends.libraries.host import HostLibrary
+from bngraph.backends.supplying import with_positions
 from bngraph.errors import BackendError, OptionError
 from bngraph.schedule.arrays import Call
 
@@ -78,7 +79,7 @@ def prepare(call: Call, library: Library, chosen: str | None = None) -> Runner:
     """With `BNGRAPH_STRICT=1`, a back end that cannot prepare the call is an error."""
     name, *fallbacks = backends_for(library, chosen)
     try:
-        return _maker(name)(call, library)
+        return with_positions(_maker(name)(call, library), call, library)
     except BackendError as error:
         if not fallbacks or os.environ.get("BNGRAPH_STRICT", "0") not in ("", "0"):
             raise

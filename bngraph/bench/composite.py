@@ -29,7 +29,7 @@ class Framework(Protocol):
     def functions(self) -> Mapping[str, Callable[..., Any]]: ...
 
     def real(self, value: Any) -> Any:
-        """An array, or a number as a 0-d array, in the dtype of the arithmetic."""
+        """An array, a list, or a number as a 0-d array, in the dtype of the arithmetic."""
 
 
 class Values(NamedTuple):
@@ -56,7 +56,8 @@ class Composite:
         self._framework = framework
         self._dims = dims_of(list(binding.lengths), binding.lengths)
         inputs = list(trace.inputs.values())
-        varying = set(inputs)
+        positions = [node for node in trace.nodes if node.op == "position"]
+        varying = {*inputs, *positions}
         for node in trace.nodes:
             if varying.intersection(node.args):
                 varying.add(node)
@@ -64,7 +65,11 @@ class Composite:
         computed = [node for node in trace.nodes if node in varying and node.args]
         given = {trace.floats[name]: value for name, value in floats.items()}
         self._numbers = [value.item() for value in evaluate(fixed, given, binding.sizes)]
-        slots = {node: slot for slot, node in enumerate([*inputs, *fixed, *computed])}
+        for node in positions:
+            shape = [-1 if axis == node.attr else 1 for axis, _ in self._dims]
+            counted = framework.real([*range(binding.sizes[node.attr])])
+            self._numbers.append(counted.reshape(shape))
+        slots = {node: slot for slot, node in enumerate([*inputs, *fixed, *positions, *computed])}
         self._steps = [self._step(node, slots) for node in computed]
         declared = {name: each.pattern for name, each in trace.signature.inputs.items()}
         self._inputs = [binding.placement(pattern) for pattern in declared.values()]

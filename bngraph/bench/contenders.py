@@ -64,7 +64,12 @@ def bngraph_layer(problem: Problem) -> Contender:
     from bngraph.torch.modes import mode_of
 
     mode, floats = mode_of(problem.case.rule, problem.case.settings), problem.floats.values()
-    return Autograd(problem, lambda *inputs: list(run(mode, (*inputs, *floats))))
+    if not problem.trace.forms:
+        return Autograd(problem, lambda *inputs: list(run(mode, (*inputs, *floats))))
+    shapes = [problem.binding.shape(pattern) for pattern in problem.output_patterns]
+    return Autograd(
+        problem, lambda *inputs: list(map(torch.reshape, run(mode, (*inputs, *floats)), shapes))
+    )
 
 
 def composite_forward(problem: Problem, compiler: Callable[[Any], Any] | None = None) -> Forward:

@@ -1,4 +1,4 @@
-"""The one table that says who takes which kind of code. A module is imported only if it is asked."""
+"""The one table of who takes which kind of code. A module is imported only if it is asked."""
 
 import os
 import pkgutil

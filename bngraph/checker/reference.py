@@ -173,7 +173,7 @@ def spelled_sizes(lengths: Mapping[str, Sequence[int]], runs: Mapping[str, Dim])
 
 def rule_references(rule: Rule, options: Options, rank: int | None) -> list[list[Reference]]:
     """One reference for each rank that the options leave open, grouped as `run_spellings` does."""
-    trace, layout = rule.trace(options.switches), options.layout
+    trace, layout = rule.trace({**options.plain_sizes, **options.switches}), options.layout
     if rank is not None and layout.rank not in (None, rank):
         raise ShapeError(f"the shape has rank {rank}, but layout {layout.name} has {layout.rank}")
     patterns = [layout.arrange(each.pattern) for each in rule.signature.inputs.values()]
@@ -242,7 +242,7 @@ def _other_modes(
         for setting in rule.settings()
     ]
     for change in sorted(filter(None, changes), key=len):
-        other = rule.trace({**trace.switches, **change})
+        other = rule.trace({**options.plain_sizes, **trace.switches, **change})
         yield switches_text(change), _from_rule(rule, other, options, runs)
 
 

@@ -100,10 +100,16 @@ class Trial:
             wanted[self.gradient_names[source]] = node * 0 if empty else node, pattern
         roots = [node for node, _ in wanted.values()]
         arrays = evaluate(roots, self._values(cotangents), binding.sizes)
-        return {
+        expected = {
             name: binding.from_axes(array, pattern)
             for (name, (_, pattern)), array in zip(wanted.items(), arrays, strict=True)
         }
+        for source in trace.signature.broadcasting:
+            name, shape = self.gradient_names[source], self.inputs.arrays[source].shape
+            padded = (1,) * (expected[name].ndim - len(shape)) + shape
+            stretched = tuple(at for at, length in enumerate(padded) if length == 1)
+            expected[name] = expected[name].sum(stretched).reshape(shape)
+        return expected
 
     def _away_from_kinks(self) -> dict[str, Array] | None:
         """The cotangents with zeros where rounding could choose either side of a kink, if any."""

@@ -104,7 +104,7 @@ def _report(trial: "Trial", backend: Backend) -> dict[str, Any]:
     from bngraph.cli.run_timing import timing
 
     trace, checks = trial.trace, trial.checks()
-    [mode] = derive(trial.op.rule, **trace.switches).modes
+    [mode] = derive(trial.op.rule, **trace.switches, **trace.short_axes).modes
     first = trial.inputs.arrays[trace.signature.first.name]
     return {
         "rule": trace.name,

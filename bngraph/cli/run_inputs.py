@@ -9,6 +9,7 @@ from bngraph.backends.libraries import numpy_dtype
 from bngraph.errors import ArrayError, OptionError
 from bngraph.graph.binding import Shape
 from bngraph.graph.evaluation import Array
+from bngraph.graph.slicing import counted_axis
 from bngraph.op import Op
 from bngraph.schedule.arrays import FLOATS, Form, contiguous
 from bngraph.schedule.dry_run import input_forms
@@ -31,11 +32,16 @@ def random_inputs(op: Op, shape: Shape, dtype: str, seed: int) -> Inputs:
     signature, rng = op.trace.signature, np.random.default_rng(seed)
     forms = input_forms(op.trace, op.options, {signature.first.name: shape}, dtype)
     setting = Setting(op.trace, op.options, forms)
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, form in forms.items():
         declared = signature.inputs[name]
         if declared.role == "mask":
             arrays[name] = np.asarray(rng.random(form.shape) < _UNMASKED_SHARE)
+        elif declared.role == "label":
+            axis = counted_axis(op.trace.inputs[name], op.trace.nodes)
+            arrays[name] = rng.integers(
+                setting.binding.sizes.get(axis or "", 4) or 1, size=form.shape
+            )
         elif declared.role == "data":
             arrays[name] = _normal(form, rng)
         else:
@@ -52,9 +58,7 @@ def stored_inputs(
     """Parameters and state that the file lacks take their initial values, and `dy` is drawn."""
     declared, notes = op.trace.signature.inputs, []
     for name, each in declared.items():
-        if name not in stored and (
-            each.role in ("data", "mask") or each is op.trace.signature.first
-        ):
+        if name not in stored and (each.required or each is op.trace.signature.first):
             raise ArrayError(
                 f"{file} has no array {name!r}, which {op.rule.name} needs (it has: "
                 f"{', '.join(stored) or 'nothing'}): save it with numpy.savez(file, {name}=...)"
@@ -102,7 +106,9 @@ def _converted(name: str, array: Array, dtype: str | None) -> Array:
 def _cotangent_forms(setting: Setting) -> dict[str, Form]:
     binding = setting.binding
     return {
-        node.attr: contiguous(binding.shape(binding.output_pattern(output)), setting.output_dtype)
+        node.attr: contiguous(
+            binding.shape(binding.output_pattern(output)), setting.output_dtypes[output]
+        )
         for output, node in setting.trace.cotangents.items()
     }
 

@@ -86,6 +86,10 @@ class Namer:
             self._given[name] = self.fresh(name)
         return self._given[name]
 
+    def forget(self, name: str) -> str:
+        """Returns a name's identifier, which stays taken. The name will get another."""
+        return self._given.pop(name)
+
     def fresh(self, wanted: str) -> str:
         name = self._spell(wanted)
         if name in self.reserved:

@@ -10,6 +10,7 @@ from bngraph.codegen.program import filling, loaded_name, variable_name
 from bngraph.errors import OptionError
 from bngraph.graph.formulas import assignments, definition
 from bngraph.graph.node import INFINITY, Node, input_node, substitution
+from bngraph.graph.symbolic import spelled_out
 from bngraph.support.code import ATOM, OPERATORS, PRODUCT, Code, call, infix
 
 
@@ -41,6 +42,8 @@ class NodePrinter:
             )
         if node.op in OPERATORS:
             return infix(*OPERATORS[node.op], *self.operands(node))
+        if (plainer := spelled_out(node)) is not None:
+            return self.code(plainer)
         raise OptionError(f"{self.language} cannot express the primitive {node.op}")
 
     def load(self, name: str, node: Node) -> Code:

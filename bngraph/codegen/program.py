@@ -186,7 +186,9 @@ def _share(
 def _is_worth_a_name(node: Node) -> bool:
     """Short arithmetic on numbers, such as `1 - momentum`, reads better where it is used."""
     parts = walk([node])
-    return bool(node.args) and (len(parts) > 3 or any(part.axes for part in parts))
+    return bool(node.args or node.op == "position") and (
+        len(parts) > 3 or any(part.axes for part in parts)
+    )
 
 
 def describe(node: Node) -> str:
@@ -198,6 +200,8 @@ def describe(node: Node) -> str:
         return f"mean_{stem or 'term'}"
     if node.boolean:
         return "selected"
+    if node.op == "position":
+        return f"{node.attr}_position"
     if len(node.args) == 1 and node.op not in ("neg", "norm_root", "stop_gradient"):
         return f"{node.op}_{stem or 'term'}"
     if node.op == "sub" and len(words) == 2 and node.args[1].axes < node.args[0].axes:

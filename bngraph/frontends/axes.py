@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from bngraph.graph import slicing
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import (
     PI,
@@ -15,9 +16,8 @@ from bngraph.graph.node import (
     apply,
     const,
     input_node,
+    position,
     rebuild,
-    reduce_over,
-    size,
     walk,
 )
 from bngraph.graph.placement import place
@@ -82,22 +82,10 @@ def constant(number: float) -> Node:
 def split_axes(roots: Iterable[Node], parts: Mapping[str, Dim]) -> dict[Node, Node]:
     """What each node becomes once each run of axes is spelled out as `parts`."""
 
-    def spelled(axes: Iterable[str]) -> Dim:
-        return flat(parts.get(axis, (axis,)) for axis in axes)
+    def recognised(node: Node) -> Node:
+        return constant(float(node.attr)) if node.attr.denominator > 10**12 else node
 
-    image: dict[Node, Node] = {}
-    for node in walk(roots):
-        if node.op == "input":
-            image[node] = input_node(node.attr, spelled(node.axes), boolean=node.boolean)
-        elif node.op == "size":
-            image[node] = size(spelled(node.attr))
-        elif node.op == "const" and node.attr.denominator > 10**12:
-            image[node] = constant(float(node.attr))
-        elif node.is_reduction:
-            image[node] = reduce_over(node.op, image[node.args[0]], spelled(node.attr))
-        else:
-            image[node] = rebuild(node, (image[arg] for arg in node.args))
-    return image
+    return slicing.split_axes(roots, parts, recognised)
 
 
 def rename_axes(root: Node, names: Mapping[str, str]) -> Node | None:
@@ -109,6 +97,8 @@ def rename_axes(root: Node, names: Mapping[str, str]) -> Node | None:
                 image[node] = node
             elif new in node.axes or (node.is_reduction and new in node.attr):
                 return None
+            elif node.op == "position":
+                image[node] = position(new)
             elif node.op == "input":
                 axes = node.axes - {old} | {new}
                 image[node] = input_node(node.attr, axes, boolean=node.boolean)

@@ -37,7 +37,14 @@ class Binding:
         return self.layout.arrange(own)
 
     def output_pattern(self, name: str) -> Pattern:
-        return self.layout.arrange(self.trace.pattern_of(self.trace.outputs[name]))
+        node = self.trace.outputs[name]
+        if not (name in self.trace.forms and self.trace.forms[name].keepdims):
+            return self.layout.arrange(self.trace.pattern_of(node))
+        items: list[Item] = []
+        for item in self.layout.arrange(self.trace.signature.first.pattern).items:
+            kept = tuple(axis for axis in item if axis in node.axes)
+            items += [kept] * (len(self.lengths[item[0]]) if is_run_item(item) and not kept else 1)
+        return Pattern(tuple(items))
 
     def shape(self, pattern: Pattern) -> Shape:
         shape: list[int] = []
@@ -50,7 +57,8 @@ class Binding:
 
     def to_axes(self, array: Array, pattern: Pattern) -> Array:
         """An array as `evaluate` takes it: one dimension per axis of the rule."""
-        return np.asarray(place(pattern.axes, self.sizes).enter(np.asarray(array)))
+        whole = np.broadcast_to(array, self.shape(pattern))
+        return np.asarray(place(pattern.axes, self.sizes).enter(whole))
 
     def from_axes(self, array: Array, pattern: Pattern) -> Array:
         """The inverse of `to_axes`. It also spreads the array over axes that it lacks."""
@@ -197,11 +205,27 @@ def _disagreement(axis: str, found: Shape, source: str, known: Shape, earlier: s
     )
 
 
+def _broadcast_shape(shapes: Mapping[str, Shape]) -> Shape:
+    """Written out, since a tracer's lengths may be symbolic."""
+    common: list[int] = []
+    for back in range(max(map(len, shapes.values())), 0, -1):
+        long = [
+            shape[-back] for shape in shapes.values() if back <= len(shape) and shape[-back] != 1
+        ]
+        if any(length != long[0] for length in long):
+            shown = " and ".join(f"{name} (shape {shape})" for name, shape in shapes.items())
+            raise ShapeError(f"{shown} do not broadcast: each dimension must agree, or be 1")
+        common.append(long[0] if long else 1)
+    return tuple(common)
+
+
 def bind(
     trace: Trace, layout: Layout, shapes: Mapping[str, Shape], sizes: Mapping[str, Shape]
 ) -> Binding:
     """Checks the shapes of the inputs that are present. `require` is checked separately."""
     first = trace.signature.first.name
+    if together := {name: shapes[name] for name in trace.signature.broadcasting if name in shapes}:
+        shapes = {**shapes, **dict.fromkeys(together, _broadcast_shape(together))}
     if layout.rank is not None and first in shapes and len(shapes[first]) != layout.rank:
         raise ShapeError(
             f"{first} has rank {len(shapes[first])} (shape {shapes[first]}), but layout "

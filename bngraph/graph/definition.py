@@ -4,6 +4,7 @@ import difflib
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -19,6 +20,8 @@ from bngraph.graph.signature import Declaration, SwitchValue, read_signature
 from bngraph.graph.tensor import State, Tensor
 from bngraph.graph.trace import Trace, definition_site, trace_function, unused_name
 
+MOST_SETTINGS = 256
+
 
 @dataclass(frozen=True)
 class Options:
@@ -28,6 +31,10 @@ class Options:
     floats: Mapping[str, float]
     sizes: Mapping[str, tuple[int, ...]]
     layout: Layout
+
+    @property
+    def plain_sizes(self) -> dict[str, int]:
+        return {axis: lengths[0] for axis, lengths in self.sizes.items() if not is_run(axis)}
 
 
 class Rule:
@@ -43,7 +50,7 @@ class Rule:
             self.signature = read_signature(function, declarations)
         except RuleError as error:
             raise RuleError(f"{definition_site(function)}: in rule {self.name}: {error}") from None
-        self._traces: dict[tuple[SwitchValue, ...], Trace] = {}
+        self._traces: dict[tuple[SwitchValue, ...], list[Trace]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         recording = current_recording()
@@ -88,19 +95,22 @@ class Rule:
         layout: Any = given.get("layout")
         return Options(switches, floats, sizes, parse_layout(layout, signature.first.pattern))
 
-    def trace(self, switches: Mapping[str, SwitchValue] | None = None) -> Trace:
-        """The forward in one mode. Switches that are not given take their defaults."""
-        chosen = self.options(switches or {}).switches
+    def trace(self, given: Mapping[str, object] | None = None) -> Trace:
+        """The forward in one mode. Of the options, switches and the sizes of short axes count."""
+        options = self.options(given or {})
+        chosen, sizes = options.switches, options.plain_sizes
         setting: dict[str, SwitchValue] = {}
         for name, switch in self.signature.switches.items():
             value = chosen.get(name, switch.default)
             if value is None:
                 raise OptionError(f"{self.name} needs the switch {name}: one of {switch.values}")
             setting[name] = value
-        key = tuple(setting.values())
-        if key not in self._traces:
-            self._traces.setdefault(key, trace_function(self.function, self.signature, setting))
-        return self._traces[key]
+        known = self._traces.setdefault(tuple(setting.values()), [])
+        for trace in known:
+            if all(sizes.get(axis, length) == length for axis, length in trace.short_axes.items()):
+                return trace
+        known.append(trace_function(self.function, self.signature, setting, sizes))
+        return known[-1]
 
     def settings(
         self, fixed: Mapping[str, SwitchValue] | None = None
@@ -113,6 +123,11 @@ class Rule:
             for name, switch in self.signature.switches.items()
         ]
         names = self.signature.switches
+        if (count := math.prod(map(len, choices))) > MOST_SETTINGS:
+            raise OptionError(
+                f"the switches of {self.name} have {count:,} settings, and at most {MOST_SETTINGS} "
+                f"are taken at once: fix some, as in {list(names)[-1]}={choices[-1][0]!r}"
+            )
         return [dict(zip(names, values, strict=True)) for values in itertools.product(*choices)]
 
     def _switch_value(self, name: str, value: object) -> SwitchValue:

@@ -79,6 +79,8 @@ class TextPrinter:
             return Code(self.special(node))
         if node.op == "size":
             return Code(self.size(self._axes(node)))
+        if node.op == "position":
+            return Code(self.position(node.attr))
         if node.is_reduction:
             return self.reduction(node.op, node.args[0], self._axes(node))
         if (total := as_mean(node)) and total not in self.labels:
@@ -129,6 +131,9 @@ class TextPrinter:
 
     def size(self, axes: list[str]) -> str:
         return f'size("{" ".join(axes)}")'
+
+    def position(self, axis: str) -> str:
+        return f'position("{axis}")'
 
     def reduction(self, kind: str, operand: Node, axes: list[str]) -> Code:
         return Code(f'{kind}({self.operand(operand)}, "{" ".join(axes)}")')
@@ -192,11 +197,14 @@ class LatexPrinter(TextPrinter):
     def size(self, axes: list[str]) -> str:
         return rf"\lvert {self._subscript(axes)} \rvert"
 
+    def position(self, axis: str) -> str:
+        return self.name(axis)
+
     def reduction(self, kind: str, operand: Node, axes: list[str]) -> Code:
         sign = r"\operatorname*{mean}" if kind == "mean" else f"\\{kind}"
         text = f"{sign}_{{{self._subscript(axes)}}} {self.bracket(self.operand(operand))}"
         # A factor after a summation sign would be read as part of the summand.
-        return Code(text, SUM if kind == "sum" else POWER)
+        return Code(text, SUM if kind in ("sum", "prod") else POWER)
 
     def power(self, base: Node, exponent: Node) -> Code:
         return Code(f"{self.operand(base, ATOM)}^{{{self.operand(exponent)}}}", POWER)

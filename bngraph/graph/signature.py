@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 from bngraph.errors import RuleError
 from bngraph.graph.patterns import Pattern, parse_pattern
 
-Role: TypeAlias = Literal["data", "param", "state", "mask"]
+Role: TypeAlias = Literal["data", "param", "state", "mask", "label"]
 SwitchValue: TypeAlias = bool | str
 
 RESERVED = ("layout", "wrt", "add_to")
@@ -24,6 +24,7 @@ class Declaration:
     role: Role
     pattern: str
     init: float | None = None
+    broadcasts: bool = False
 
 
 def param(pattern: str, *, init: float = 0) -> Declaration:
@@ -41,12 +42,36 @@ def mask(pattern: str) -> Declaration:
     return Declaration("mask", pattern)
 
 
+def label(pattern: str) -> Declaration:
+    """An integer input, such as a class index. It has no gradient."""
+    return Declaration("label", pattern)
+
+
+def broadcast(pattern: str) -> Declaration:
+    """An input that broadcasts, as in NumPy, against the others that are declared so."""
+    return Declaration("data", pattern, broadcasts=True)
+
+
+@dataclass(frozen=True)
+class ResultForm:
+    """A result has the promoted dtype of `dtypes` and `inputs`, if there are any."""
+
+    dtypes: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    keepdims: bool = False
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
     role: Role
     pattern: Pattern
     init: float | None
+    broadcasts: bool = False
+
+    @property
+    def required(self) -> bool:
+        return self.role not in ("param", "state")
 
     @property
     def differentiable(self) -> bool:
@@ -79,6 +104,10 @@ class Signature:
         patterns = (declared.pattern for declared in self.inputs.values())
         return tuple(dict.fromkeys(axis for pattern in patterns for axis in pattern.axes))
 
+    @property
+    def broadcasting(self) -> list[str]:
+        return [name for name, each in self.inputs.items() if each.broadcasts]
+
     def axis_named(self, name: str) -> str | None:
         """The axis that `name` refers to; a run's star may be left out."""
         return next((axis for axis in (name, f"*{name}") if axis in self.axes), None)
@@ -102,6 +131,7 @@ def read_signature(
     inputs = {name: _read_input(name, declarations) for name in positional}
     arrays_only = Signature(inputs, {}, {}, {})
     _check_axis_names(arrays_only)
+    _check_broadcasting(arrays_only)
     return _with_keywords(
         arrays_only, [p for p in parameters if p.kind is p.KEYWORD_ONLY], function
     )
@@ -118,7 +148,7 @@ def _read_input(name: str, declarations: Mapping[str, str | Declaration]) -> Inp
     init = declared.init
     if declared.role in ("param", "state") and (not isinstance(init, Real) or math.isnan(init)):
         raise RuleError(f"init of {name!r} must be a number, not {init!r}")
-    return Input(name, declared.role, parse_pattern(declared.pattern), init)
+    return Input(name, declared.role, parse_pattern(declared.pattern), init, declared.broadcasts)
 
 
 def _check_axis_names(signature: Signature) -> None:
@@ -127,6 +157,14 @@ def _check_axis_names(signature: Signature) -> None:
             raise RuleError(f"{axis!r} names both an axis and a run of axes: rename one")
         if axis.removeprefix("*") in RESERVED:
             raise RuleError(f"{axis!r} is a reserved name: rename that axis")
+
+
+def _check_broadcasting(signature: Signature) -> None:
+    patterns = {signature.inputs[name].pattern for name in signature.broadcasting}
+    if len(patterns) > 1:
+        raise RuleError("inputs that broadcast against each other must have the same pattern")
+    if any(len(item) > 1 for pattern in patterns for item in pattern.items):
+        raise RuleError("an input that broadcasts cannot split a dimension")
 
 
 def _annotation(parameter: inspect.Parameter, function: Callable[..., object]) -> Any:

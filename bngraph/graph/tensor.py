@@ -7,9 +7,22 @@ from numbers import Real
 from typing import Any, NoReturn, TypeAlias
 
 from bngraph.errors import RuleError
-from bngraph.graph.node import Axes, Node, apply, const, max_over, mean_over, size, sum_over
+from bngraph.graph import compositions
+from bngraph.graph.node import (
+    Axes,
+    Node,
+    apply,
+    const,
+    max_over,
+    mean_over,
+    position,
+    reduce_over,
+    size,
+    sum_over,
+)
 from bngraph.graph.patterns import parse_pattern
 from bngraph.graph.recording import current_recording
+from bngraph.graph.signature import ResultForm
 
 Value: TypeAlias = "Tensor | float"
 
@@ -62,6 +75,37 @@ class Tensor:
     def max(self, axes: str | None = None, *extra: Any, **numpy_style: Any) -> Tensor:
         """The largest value over `axes`. Ties share the gradient evenly."""
         return Tensor(max_over(self.node, self._select(axes, extra, numpy_style)))
+
+    def min(self, axes: str | None = None, *extra: Any, **numpy_style: Any) -> Tensor:
+        return Tensor(compositions.min_over(self.node, self._select(axes, extra, numpy_style)))
+
+    def prod(self, axes: str | None = None, *extra: Any, **numpy_style: Any) -> Tensor:
+        return Tensor(reduce_over("prod", self.node, self._select(axes, extra, numpy_style)))
+
+    def logsumexp(self, axes: str | None = None, *extra: Any, **numpy_style: Any) -> Tensor:
+        """log(sum(exp(x))), which does not overflow."""
+        return Tensor(compositions.logsumexp(self.node, self._select(axes, extra, numpy_style)))
+
+    def position(self, axis: str) -> Tensor:
+        """0, 1, 2, ... along one axis."""
+        return Tensor(position(self._one_axis(axis)))
+
+    def take(self, index: Value, axis: str) -> Tensor:
+        """The element at `index` along one axis; 0 where the index is out of range."""
+        own, chosen = self._one_axis(axis), node_of(index)
+        if own in chosen.axes:
+            raise RuleError(f"an index along the axis {axis!r} cannot have that axis itself")
+        return Tensor(compositions.take(self.node, chosen, own))
+
+    def unbind(self, axis: str) -> tuple[Tensor, ...]:
+        """The slices along a short axis, whose size is an option."""
+        own = self._one_axis(axis)
+        indices = range(current_recording().take_apart(own))
+        return tuple(Tensor(compositions.take(self.node, index, own)) for index in indices)
+
+    def _one_axis(self, name: str) -> str:
+        (axis,) = self._select(current_recording().plain_axis(name), (), {})
+        return axis
 
     def size(self, axes: str | None = None) -> Tensor:
         """The number of elements that `axes` span."""
@@ -198,6 +242,14 @@ _REFLECTED = {
     "divide": "__rtruediv__",
     "power": "__rpow__",
 }
+
+
+class DeclaredResult(Tensor):
+    """What `bg.result` gives. The form counts only if the rule returns this very value."""
+
+    def __init__(self, node: Node, form: ResultForm) -> None:
+        super().__init__(node)
+        self.form = form
 
 
 class State(Tensor):

@@ -3,7 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 
@@ -11,10 +11,19 @@ from bngraph.errors import Error, RuleError
 from bngraph.graph.node import Node, input_node, size, walk
 from bngraph.graph.patterns import Item, Pattern, result_pattern
 from bngraph.graph.recording import ACTIVE, Recording, Requirement
-from bngraph.graph.signature import Signature, SwitchValue
-from bngraph.graph.tensor import State, Tensor, node_of
+from bngraph.graph.signature import ResultForm, Signature, SwitchValue
+from bngraph.graph.tensor import DeclaredResult, State, Tensor, node_of
 
-_LIBRARIES = ("bngraph.graph", "numpy", "torch", "jax", "cupy", "scipy", "sympy")
+_LIBRARIES = (
+    "bngraph.graph.",
+    "bngraph.support.",
+    "numpy.",
+    "torch.",
+    "jax.",
+    "cupy.",
+    "scipy.",
+    "sympy.",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +42,10 @@ class Trace:
     requirements: tuple[Requirement, ...]
     # Every name of a value. In eval mode `mean` and `running_mean` may be one node.
     named: Mapping[str, Node]
+    # The outputs that `bg.result` has declared.
+    forms: Mapping[str, ResultForm] = field(default_factory=dict)
+    # The axes that are unbound or stacked, with their lengths.
+    short_axes: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def labels(self) -> Mapping[Node, str]:
@@ -84,7 +97,10 @@ def definition_site(function: Callable[..., object]) -> str:
 
 
 def trace_function(
-    function: Callable[..., object], signature: Signature, switches: Mapping[str, SwitchValue]
+    function: Callable[..., object],
+    signature: Signature,
+    switches: Mapping[str, SwitchValue],
+    lengths: Mapping[str, int],
 ) -> Trace:
     inputs = {
         name: input_node(name, each.pattern.axes, boolean=each.role == "mask")
@@ -92,7 +108,7 @@ def trace_function(
     }
     floats = {name: input_node(name) for name in signature.floats}
     sizes = {name: size([signature.axis_named(name) or name]) for name in signature.size_keywords}
-    recording = Recording(signature, inspect.currentframe())
+    recording = Recording(signature, inspect.currentframe(), lengths)
     token = ACTIVE.set(recording)
     try:
         arrays = [
@@ -117,6 +133,7 @@ def trace_function(
     returns_tuple = not isinstance(returned, Tensor)
     named = _name_values(recording, inputs | floats | sizes, None if returns_tuple else results[0])
     outputs = _name_outputs(results, named, returns_tuple, {*inputs, *floats, *sizes})
+    values = returned if isinstance(returned, tuple | list) else [returned]
     return Trace(
         function.__name__,
         signature,
@@ -128,6 +145,12 @@ def trace_function(
         updates,
         tuple(recording.requirements),
         named | outputs,
+        {
+            n: each.form
+            for n, each in zip(outputs, values, strict=True)
+            if isinstance(each, DeclaredResult)
+        },
+        recording.short_axes,
     )
 
 
@@ -144,7 +167,7 @@ def _failure_site(error: Exception) -> str | None:
     """The innermost line of the user's own code."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = frame.f_globals.get("__name__", "")
-        if not any(module == name or module.startswith(f"{name}.") for name in _LIBRARIES):
+        if module != "bngraph" and not f"{module}.".startswith(_LIBRARIES):
             return f"{frame.f_code.co_filename}:{line}"
     return None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from bngraph.graph.node import Axes, Node, walk
+from bngraph.graph.primitives import PRIMITIVES
 
 ROOTS = ("sqrt", "norm_root", "rsqrt")
 
@@ -24,11 +25,12 @@ def sign_of(node: Node, operands: list[Sign]) -> Sign:
         return Sign(int(node.attr >= 0) + int(node.attr > 0))
     if op in ("size", "special", "exp", "sigmoid", "rsqrt"):
         return Sign.POSITIVE
-    if node.boolean:
+    if node.boolean or op == "position":
         return Sign.NONNEGATIVE
     if op in ("sqrt", "norm_root", "abs", "relu") or (op == "mul" and len(set(node.args)) == 1):
         return max(operands[0], Sign.NONNEGATIVE)
-    if op in ("sum", "max", "stop_gradient", "tanh", "erf", "mul", "minimum"):
+    keeps_sign = op in PRIMITIVES and PRIMITIVES[op].odd
+    if keeps_sign or op in ("sum", "prod", "max", "stop_gradient", "mul", "minimum"):
         return min(operands)
     if op in ("add", "sub") and _is_count_less_one(node):
         return Sign.NONNEGATIVE

@@ -28,6 +28,7 @@ from bngraph.prover.ring import (
 INFINITY = "inf"
 _LARGEST_POWER = 64
 _TRIAL_DIVISORS = 200
+_MOST_TURNS = 4
 
 
 def by_cases(
@@ -191,18 +192,40 @@ def sigmoid(ring: Ring, operand: Polynomial) -> Polynomial:
     return power(ring, add(ONE, exponential(ring, scaled(operand, -1))), Fraction(-1))
 
 
-def tanh(ring: Ring, operand: Polynomial) -> Polynomial:
-    return subtract(scaled(sigmoid(ring, scaled(operand, 2)), 2), ONE)
-
-
-def erf(ring: Ring, operand: Polynomial) -> Polynomial:
-    def odd(branch: Polynomial) -> Polynomial:
+def odd(ring: Ring, name: str, operand: Polynomial) -> Polynomial:
+    def signed(branch: Polynomial) -> Polynomial:
         if not branch:
             return {}
         sign = 1 if branch[max(branch)] > 0 else -1
-        return scaled(unknown(ring, "erf", scaled(branch, sign)), sign)
+        return scaled(unknown(ring, name, scaled(branch, sign)), sign)
 
-    return by_cases(ring, operand, odd)
+    return by_cases(ring, operand, signed)
+
+
+def sine_and_cosine(ring: Ring, operand: Polynomial) -> tuple[Polynomial, Polynomial]:
+    """Short sums and small multiples of angles are taken apart, by the addition theorems."""
+
+    def both(branch: Polynomial) -> tuple[Polynomial, Polynomial]:
+        sine: Polynomial = {}
+        cosine = ONE
+        terms = [dict([term]) for term in frozen(branch)] if len(branch) <= 3 else [branch]
+        for term in terms:
+            leading = Fraction(term[max(term)])
+            turns = abs(leading.numerator) if abs(leading.numerator) <= _MOST_TURNS else 1
+            sign = 1 if leading > 0 else -1
+            own_sine, own_cosine = ring.angle(scaled(term, Fraction(sign, turns)))
+            own_sine = scaled(own_sine, sign)
+            for _ in range(turns):
+                sine, cosine = (
+                    add(ring.multiply(sine, own_cosine), ring.multiply(cosine, own_sine)),
+                    subtract(ring.multiply(cosine, own_cosine), ring.multiply(sine, own_sine)),
+                )
+        return sine, cosine
+
+    return (
+        by_cases(ring, operand, lambda branch: both(branch)[0]),
+        by_cases(ring, operand, lambda branch: both(branch)[1]),
+    )
 
 
 def logarithm(ring: Ring, operand: Polynomial) -> Polynomial:

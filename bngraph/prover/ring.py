@@ -11,6 +11,7 @@ hashing a `Fraction` would take most of the prover's time.
 | `sum` | a network of factors with bound indices |
 | `above`, `below` | a polynomial and the threshold that it is compared with |
 | `exp` | a monomial and its coefficient |
+| `sin`, `cos` | an angle; a squared sine is rewritten in its cosine |
 | others | the operands of a function about which nothing more is known |
 """
 
@@ -168,9 +169,15 @@ class Ring:
         if number == len(self.atoms):
             nonnegative = nonnegative or positive or boolean
             self.atoms.append(Atom(kind, data, tuple(sorted(axes)), boolean, nonnegative, positive))
-            if boolean or kind == "base":
+            if boolean or kind in ("base", "sin"):
                 self._rewritable.add(number)
         return number
+
+    def angle(self, operand: Polynomial) -> tuple[Polynomial, Polynomial]:
+        """Its sine and its cosine."""
+        data, axes = (frozen(operand),), self.axes(operand)
+        cosine = variable(self.atom("cos", data, axes))
+        return variable(self.atom("sin", data, axes)), cosine
 
     def axes(self, polynomial: Iterable[Monomial]) -> set[str]:
         return {axis for atom in atoms_of(polynomial) for axis in self.atoms[atom].axes}
@@ -232,12 +239,16 @@ class Ring:
                 return ((number, exponent),), variable(number)
             if atom.kind == "base" and exponent >= UNIT:
                 return ((number, UNIT),), dict(atom.data)
+            if atom.kind == "sin" and exponent >= 2 * UNIT and not exponent % UNIT:
+                squared_cosine = variable(self._numbers["cos", atom.data], 2 * UNIT)
+                return ((number, 2 * UNIT),), subtract(ONE, squared_cosine)
             if atom.kind in COMPARISONS:
                 earlier = compared.setdefault(atom.data[0], number)
                 if earlier != number:
                     return ((earlier, UNIT), (number, UNIT)), self._both(earlier, number)
         for number, exponent in reversed(special):
-            if exponent < 0 and (rewrite := self._divide_out(number, monomial)):
+            divides = exponent < 0 and self.atoms[number].kind == "base"
+            if divides and (rewrite := self._divide_out(number, monomial)):
                 return rewrite
         return None
 
@@ -279,12 +290,12 @@ class Ring:
         )
 
     def clear_denominators(self, polynomial: Polynomial) -> Polynomial:
-        """A multiple of the polynomial that divides by no base."""
+        """A multiple of the polynomial that divides by no base and no sine."""
         while divisors := [
             (atom, -exponent)
             for monomial in polynomial
             for atom, exponent in monomial
-            if exponent < 0 and self.atoms[atom].kind == "base"
+            if exponent < 0 and self.atoms[atom].kind in ("base", "sin")
         ]:
             base, exponent = max(divisors)
             polynomial = self.multiply(polynomial, variable(base, -(-exponent // UNIT) * UNIT))

@@ -1,7 +1,7 @@
 """How a program's arrays lie in memory, in terms of the rule's axes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -13,6 +13,7 @@ Dim: TypeAlias = tuple[str, int]
 Lengths: TypeAlias = Mapping[str, tuple[int, ...]]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+LABELS = ("int32", "int64")
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "bool": 1, "uint8": 1}
 ITEM_BYTES |= {"int32": 4, "int64": 8}
 VECTOR_BYTES = 16
@@ -64,13 +65,15 @@ class Call:
     dtype: str
     # Boolean results that a back end may store as bits.
     packable: frozenset[str] = frozenset()
+    # The axes that the rule takes apart, for a back end that gains by doing the same.
+    short_axes: tuple[str, ...] = ()
 
 
 def dims_of(axes: Sequence[str], lengths: Lengths) -> list[Dim]:
     return [(axis, i) for axis in axes for i in range(len(lengths[axis]))]
 
 
-def _dimensions(pattern: Pattern, lengths: Lengths) -> list[list[Dim]]:
+def dimensions_of(pattern: Pattern, lengths: Lengths) -> list[list[Dim]]:
     """For each dimension of an array, the dims that it holds, outermost first."""
     held: list[list[Dim]] = []
     for item in pattern.items:
@@ -81,11 +84,23 @@ def _dimensions(pattern: Pattern, lengths: Lengths) -> list[list[Dim]]:
 
 def storage_of(form: Form, pattern: Pattern, lengths: Lengths, address: int = 0) -> Storage:
     strides = {}
-    for dims, stride in zip(_dimensions(pattern, lengths), form.strides, strict=True):
+    for dims, stride in zip(dimensions_of(pattern, lengths), form.strides, strict=True):
         for axis, i in reversed(dims):
             strides[axis, i] = stride
             stride *= lengths[axis][i]
     return Storage(form.dtype, strides, math.gcd(address, VECTOR_BYTES))
+
+
+def stretched(form: Form, shape: tuple[int, ...]) -> Form:
+    """The view that NumPy's broadcasting to `shape` gives."""
+    missing = len(shape) - len(form.shape)
+    own = zip(form.shape, form.strides, shape[missing:], strict=True)
+    return Form(shape, (0,) * missing + tuple(s if n == to else 0 for n, s, to in own), form.dtype)
+
+
+def promoted(dtypes: Collection[str]) -> str:
+    widest = max(dtypes, key=FLOATS.index)
+    return "float32" if widest == "bfloat16" and "float16" in dtypes else widest
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -103,7 +118,7 @@ def contiguous(shape: Sequence[int], dtype: str) -> Form:
 
 def dense_like(model: Storage, pattern: Pattern, lengths: Lengths, dtype: str) -> Form:
     """A gapless form that keeps the order in memory of `model`, as far as they share axes."""
-    held = _dimensions(pattern, lengths)
+    held = dimensions_of(pattern, lengths)
     shape = [math.prod(lengths[axis][i] for axis, i in dims) for dims in held]
     steps = [abs(model.strides.get(dims[-1], 0)) if dims else 0 for dims in held]
     # Dimensions that the model does not order stay where they are.

@@ -8,6 +8,7 @@ from bngraph.graph.definition import Options
 from bngraph.graph.trace import Trace
 from bngraph.schedule.arrays import Call, Form, contiguous
 from bngraph.schedule.setting import Setting
+from bngraph.schedule.unrolling import unrolled
 
 _Plan = TypeVar("_Plan")
 
@@ -18,12 +19,12 @@ def input_forms(
     """Every input, from the shapes of some. Parameters and state are at least float32."""
     binding = bind(trace, options.layout, shapes, options.sizes)
     small = dtype if dtype == "float64" else "float32"
-    dtypes = {"data": dtype, "mask": "bool", "param": small, "state": small}
+    dtypes = {"data": dtype, "mask": "bool", "label": "int64", "param": small, "state": small}
     return {
         name: contiguous(
-            binding.shape(binding.pattern(trace.inputs[name])),
+            shapes[name] if name in shapes else binding.shape(binding.pattern(trace.inputs[name])),
             dtype
-            if declared is trace.signature.first and declared.role != "mask"
+            if declared is trace.signature.first and declared.role not in ("mask", "label")
             else dtypes[declared.role],
         )
         for name, declared in trace.signature.inputs.items()
@@ -35,9 +36,10 @@ def plan_passes(
 ) -> tuple[_Plan, _Plan]:
     """The forward and the backward, with each cotangent laid out like its output."""
     passes, call = setting.passes, setting.forward(setting.forms, {})
-    forward, known = planner(call), {**setting.forms, **call.forms}
+    forward, known = planner(unrolled(call)[0]), {**setting.forms, **call.forms}
     forms = {name: known[name] for name in passes.saved if name in known}
     for output, name in passes.output_names.items():
         forms[setting.trace.cotangents[output].attr] = known[name]
     wanted = tuple(passes.gradient_names) if wrt is None else wrt
-    return forward, planner(setting.backward(wanted, forms, {}, getattr(forward, "packed", {})))
+    backward = setting.backward(wanted, forms, {}, getattr(forward, "packed", {}))
+    return forward, planner(unrolled(backward)[0])

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from bngraph.graph.node import ONE, Node, apply, rebuild, walk
 from bngraph.graph.primitives import PRIMITIVES
 from bngraph.schedule.program import full_sizes
+from bngraph.schedule.safeguards import overflow_made_visible
 
 _DECIDING = {"max", "relu", "abs", "maximum", "minimum", "clip"} | {
-    op for op, row in PRIMITIVES.items() if row.boolean
+    op for op, row in PRIMITIVES.items() if row.boolean or row.jumps
 }
 
 
@@ -16,7 +17,8 @@ def hoist(roots: Iterable[Node]) -> dict[Node, Node]:
 
     `stop_gradient` is dropped too, as nothing is differentiated from here on.
     """
-    nodes = walk(roots)
+    guarded = overflow_made_visible(roots)
+    nodes = walk(guarded.values())
     full = full_sizes(node.axes for node in nodes)
     # 49 * (1 / 49) is not 1, so a quotient that may decide a tie keeps its division.
     decides = set(walk(node for node in nodes if node.op in _DECIDING))
@@ -30,7 +32,7 @@ def hoist(roots: Iterable[Node]) -> dict[Node, Node]:
                 new = apply("mul", new.args[0], ONE / new.args[1])
             new = _regroup(new)
         image[node] = new
-    return image
+    return {node: image[new] for node, new in guarded.items()}
 
 
 def _large_and_small(node: Node) -> tuple[Node, Node] | None:

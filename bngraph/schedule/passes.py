@@ -1,6 +1,6 @@
 """The forward and backward programs of one mode, joined by what the forward saves."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 
 from bngraph.autodiff import backward_of
@@ -45,7 +45,9 @@ class Passes:
         self.output_names = {name: self._claim(name) for name in self.outputs}
         self.gradient_names = {name: self._claim(f"d{name}") for name in self.gradients}
         state = [self.given[n] for n in declared if declared[n].role == "state" and n not in absent]
-        cut = cheapest_cut(self.gradients.values(), forward, list(self.given.values()), state)
+        cut = cheapest_cut(
+            self.gradients.values(), forward, list(self.given.values()), state, trace.short_axes
+        )
         # State is copied, because another forward may update it before this backward runs.
         self.saved = {
             node.attr if node.op == "input" and node not in state else self._saved_name(node): node
@@ -80,7 +82,8 @@ class Passes:
             for name, node in self.updates.items()
             if name in updated
         ]
-        return Program(f"{trace.name} forward", self.given, tuple(results), self.labels)
+        given = self.given | _positions(result.node for result in results)
+        return Program(f"{trace.name} forward", given, tuple(results), self.labels)
 
     def _backward(
         self, wrt: tuple[str, ...], added: Collection[str], silent: Collection[str]
@@ -95,6 +98,7 @@ class Passes:
         available = self.saved | {node.attr: node for node in trace.cotangents.values()}
         read = set(walk(nodes, stop=set(available.values())))
         given = {name: node for name, node in available.items() if node in read}
+        given |= _positions(node for node in walk(nodes, stop=set(given.values())) if not node.args)
         results = []
         for name, node in zip(wrt, nodes, strict=True):
             axes, target = trace.inputs[name].axes, self.gradient_names[name]
@@ -102,3 +106,8 @@ class Passes:
                 given[target] = input_node(f"#{target}", axes)
             results.append(Result(target, given[target] + node if name in added else node, axes))
         return Program(f"{trace.name} backward", given, tuple(results), self.labels)
+
+
+def _positions(roots: Iterable[Node]) -> dict[str, Node]:
+    """Kernels read them from small arrays, which the call path supplies."""
+    return {f"#position of {node.attr}": node for node in walk(roots) if node.op == "position"}

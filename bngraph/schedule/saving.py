@@ -1,6 +1,7 @@
 """Chooses what the forward saves for the backward, by a minimum cut over bytes."""
 
-from collections.abc import Collection, Iterable
+import math
+from collections.abc import Collection, Iterable, Mapping
 
 import networkx as nx
 
@@ -16,9 +17,8 @@ _SOURCE, _SINK = -1, -2
 def choose_saved(needed: Iterable[Node], trace: Trace) -> list[Node]:
     """The cheapest forward values from which `needed` can be computed, given the cotangents."""
     state = [trace.inputs[n] for n, each in trace.signature.inputs.items() if each.role == "state"]
-    return cheapest_cut(
-        needed, trace.nodes, [*trace.inputs.values(), *trace.floats.values()], state
-    )
+    inputs = [*trace.inputs.values(), *trace.floats.values()]
+    return cheapest_cut(needed, trace.nodes, inputs, state, trace.short_axes)
 
 
 def cheapest_cut(
@@ -26,8 +26,12 @@ def cheapest_cut(
     forward: Collection[Node],
     inputs: Collection[Node],
     state: Collection[Node],
+    short_axes: Mapping[str, int],
 ) -> list[Node]:
-    """A reduction of the forward is never redone. State in the result stands for a copy of it."""
+    """A reduction of the forward is never redone, unless it only picks from a short axis.
+
+    State in the result stands for a copy of it.
+    """
     roots, computed = list(needed), set(forward)
     nodes = walk(roots)
     full = full_sizes(node.axes for node in (*nodes, *forward))
@@ -44,9 +48,12 @@ def cheapest_cut(
     flow.add_nodes_from((_SOURCE, _SINK))
     for node, start in index.items():
         in_memory = node in inputs and node not in state
-        flow.add_edge(start, start + 1, capacity=_cost(node, node.axes in full, in_memory))
+        elements = math.prod(short_axes.get(axis, _TYPICAL_LENGTH) for axis in node.axes)
+        flow.add_edge(
+            start, start + 1, capacity=elements * _bits(node, node.axes in full, in_memory)
+        )
         flow.add_edges_from((index[arg] + 1, start) for arg in node.args)
-        if node.op == "input" or node.is_reduction:
+        if node.op == "input" or (node.is_reduction and not node.attr <= short_axes.keys()):
             flow.add_edge(_SOURCE, start)
     read = [*roots, *(arg for node in nodes if node not in index for arg in node.args)]
     flow.add_edges_from((index[node] + 1, _SINK) for node in read if node in index)
@@ -55,12 +62,11 @@ def cheapest_cut(
     return [node for node in walk(roots, stop=cut) if node in cut]
 
 
-def _cost(node: Node, full_size: bool, in_memory: bool) -> int:
-    """Bits moved. A value that is not in memory already is written as well as read."""
-    elements: int = _TYPICAL_LENGTH ** len(node.axes)
+def _bits(node: Node, full_size: bool, in_memory: bool) -> int:
+    """Moved for each element. A value that is not in memory already is written as well as read."""
     if in_memory:
         # Inputs are halves as often as floats, while a computed value is saved as a float.
-        return elements * (8 if node.boolean else 24) if node.axes else 0
+        return (8 if node.boolean else 24) if node.axes else 0
     if node.boolean:
-        return 2 * elements * (1 if full_size else 8)
-    return 2 * elements * (32 if full_size else 64)
+        return 2 * (1 if full_size else 8)
+    return 2 * (32 if full_size else 64)

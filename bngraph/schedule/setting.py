@@ -8,9 +8,27 @@ from bngraph.graph.binding import bind
 from bngraph.graph.definition import Options
 from bngraph.graph.patterns import Pattern
 from bngraph.graph.trace import Trace
-from bngraph.schedule.arrays import FLOATS, Call, Form, Storage, dense_like, storage_of
+from bngraph.schedule.arrays import (
+    FLOATS,
+    LABELS,
+    Call,
+    Dim,
+    Form,
+    Storage,
+    contiguous,
+    dense_like,
+    dimensions_of,
+    promoted,
+    storage_of,
+    stretched,
+)
+from bngraph.schedule.broadcasting import summed_back
 from bngraph.schedule.passes import Passes
 from bngraph.schedule.program import Program, full_sizes
+
+_DTYPES = {"mask": ("bool",), "label": LABELS}
+# Positions and labels are compared as floats.
+_MOST_POSITIONS = 1 << 24
 
 passes_of = lru_cache(maxsize=256)(Passes)
 
@@ -28,8 +46,8 @@ class Setting:
         declared = trace.signature.inputs
         for name, each in declared.items():
             if name in forms:
-                _check_dtype(name, forms[name], boolean=each.role == "mask")
-            elif each.role in ("data", "mask") or each is trace.signature.first:
+                _check_dtype(name, forms[name], _DTYPES.get(each.role, FLOATS))
+            elif each.required or each is trace.signature.first:
                 raise ArrayError(f"{name} is missing or None, but {trace.name} needs an array")
         shapes = {name: form.shape for name, form in forms.items()}
         self.binding = binding = bind(trace, options.layout, shapes, options.sizes)
@@ -50,7 +68,18 @@ class Setting:
         large = full_sizes(trace.inputs[name].axes for name in floating)
         dtypes = [forms[name].dtype for name in floating if trace.inputs[name].axes in large]
         self.dtype = max(dtypes, key=FLOATS.index, default="float32")
-        self.output_dtype = forms[floating[0]].dtype if floating else self.dtype
+        usual = forms[floating[0]].dtype if floating else self.dtype
+        together = [forms[name].dtype for name in trace.signature.broadcasting]
+        self.output_dtypes = dict.fromkeys(trace.outputs, promoted(together) if together else usual)
+        for output, form in trace.forms.items():
+            named = [*form.dtypes, *(forms[name].dtype for name in form.inputs if name in floating)]
+            self.output_dtypes[output] = promoted(named or [self.output_dtypes[output]])
+        # The arrays that may be smaller than their patterns, with their own shapes.
+        self.own_shapes = {
+            each: forms[name].shape
+            for name in trace.signature.broadcasting
+            for each in (name, passes.gradient_names[name])
+        }
 
     def forward(
         self,
@@ -62,12 +91,15 @@ class Setting:
         """`forms` has the inputs, and those floats that come as 0-d arrays."""
         program = self.passes.forward(frozenset(self.binding.live_updates), saving)
         model = self._storage(next(iter(self.forms)), self.forms)
-        results = {}
+        results, dtypes = (
+            {},
+            {self.passes.output_names[y]: d for y, d in self.output_dtypes.items()},
+        )
         for result in program.results:
             if result.name in program.given:
                 continue
-            if result.name in self.passes.output_names.values():
-                dtype = self.output_dtype
+            if result.name in dtypes:
+                dtype = dtypes[result.name]
             elif result.node.boolean:
                 dtype = "bool"
             else:
@@ -79,7 +111,15 @@ class Setting:
             name for name, form in results.items() if pack and form.dtype == "bool"
         )
         storage = self._all_storage(program, {**forms, **results}, addresses)
-        return Call(program, self.binding.lengths, storage, results, self.dtype, packable)
+        return Call(
+            program,
+            self.binding.lengths,
+            storage,
+            results,
+            self.dtype,
+            packable,
+            tuple(self.trace.short_axes),
+        )
 
     def backward(
         self,
@@ -101,22 +141,39 @@ class Setting:
         ]
         program = self.passes.backward(wrt, frozenset(added), frozenset(silent))
         written = {result.name for result in program.results} - program.given.keys()
+        summed = {name: dims for name in self.own_shapes if (dims := self._broadcast_dims(name))}
         results = {
-            name: self._dense(self._storage(source, self.forms), name, self.forms[source].dtype)
+            name: contiguous(self.forms[source].shape, self.forms[source].dtype)
+            if name in summed
+            else self._dense(self._storage(source, self.forms), name, self.forms[source].dtype)
             for source, name in self.passes.gradient_names.items()
             if name in written
         }
         unpacked = {name: form for name, form in forms.items() if name not in packed}
         storage = self._all_storage(program, unpacked | results, addresses) | dict(packed)
-        return Call(program, self.binding.lengths, storage, results, self.dtype)
+        short_axes = tuple(self.trace.short_axes)
+        call = Call(
+            program, self.binding.lengths, storage, results, self.dtype, short_axes=short_axes
+        )
+        summed = {each.name: summed[each.name] for each in program.results if each.name in summed}
+        return summed_back(call, summed) if summed else call
+
+    def _broadcast_dims(self, name: str) -> tuple[Dim, ...]:
+        pattern, own = self.patterns[name], self.own_shapes[name]
+        held, shape = dimensions_of(pattern, self.binding.lengths), self.binding.shape(pattern)
+        padded = [*[None] * (len(shape) - len(own)), *own]
+        lengths = zip(held, padded, shape, strict=True)
+        return tuple(dim for dims, length, whole in lengths if length != whole for dim in dims)
 
     def _check_array(self, name: str, form: Form) -> None:
         saved = self.passes.saved.get(name)
         sources = {target: source for source, target in self.passes.gradient_names.items()}
         shown = f"add_to[{sources[name]!r}]" if name in sources else name
-        _check_dtype(shown, form, boolean=saved is not None and saved.boolean)
+        declared = self.trace.signature.inputs.get(name)
+        role = declared.role if declared else "mask" if saved and saved.boolean else "data"
+        _check_dtype(shown, form, _DTYPES.get(role, FLOATS))
         pattern: Pattern = self.patterns[name]
-        expected = self.binding.shape(pattern)
+        expected = self.own_shapes.get(name, self.binding.shape(pattern))
         if form.shape != expected:
             raise ShapeError(
                 f"{shown} has shape {form.shape}, but its axes '{pattern}' had shape {expected} in "
@@ -124,19 +181,27 @@ class Setting:
             )
 
     def _storage(self, name: str, forms: Mapping[str, Form], address: int = 0) -> Storage:
-        return storage_of(forms[name], self.patterns[name], self.binding.lengths, address)
+        form, pattern = forms[name], self.patterns[name]
+        if name in self.own_shapes:
+            form = stretched(form, self.binding.shape(pattern))
+        return storage_of(form, pattern, self.binding.lengths, address)
 
     def _all_storage(
         self, program: Program, forms: Mapping[str, Form], addresses: Mapping[str, int]
     ) -> dict[str, Storage]:
         used = {*program.given, *(result.name for result in program.results)}
-        return {n: self._storage(n, forms, addresses.get(n, 0)) for n in forms if n in used}
+        storage = {n: self._storage(n, forms, addresses.get(n, 0)) for n in forms if n in used}
+        for name, node in program.given.items():
+            if node.op == "position":
+                if self.binding.sizes[node.attr] > _MOST_POSITIONS:
+                    raise ShapeError(f"positions along {node.attr!r} go up to {_MOST_POSITIONS:,}")
+                storage[name] = Storage("float32", {(node.attr, 0): 1})
+        return storage
 
     def _dense(self, model: Storage, name: str, dtype: str) -> Form:
         return dense_like(model, self.patterns[name], self.binding.lengths, dtype)
 
 
-def _check_dtype(name: str, form: Form, boolean: bool) -> None:
-    allowed = ("bool",) if boolean else FLOATS
+def _check_dtype(name: str, form: Form, allowed: tuple[str, ...]) -> None:
     if form.dtype not in allowed:
         raise ArrayError(f"{name} has dtype {form.dtype}: convert it to {' or '.join(allowed)}")

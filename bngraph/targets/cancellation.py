@@ -1,14 +1,14 @@
 """Lets sympy cancel what it can in a graph, with common factors taken out of sums."""
 
-from fractions import Fraction
-from functools import reduce
 from typing import Any
 
 import sympy
 
-from bngraph.graph.node import ONE, ZERO, Node, apply, const, input_node, rebuild, sum_over, walk
+from bngraph.autodiff.polynomials import Gate
+from bngraph.graph.node import ZERO, Node, input_node, rebuild, sum_over, walk
 from bngraph.graph.primitives import OPERANDS, PRIMITIVES
-from bngraph.graph.selection import plus, select
+from bngraph.graph.selection import select
+from bngraph.graph.symbolic import to_node
 
 _ALGEBRAIC = ("add", "sub", "mul", "div", "neg", "exp", "log", "stop_gradient")
 
@@ -33,7 +33,8 @@ class _Algebra:
         if node.op == "const":
             return sympy.Rational(node.attr)
         if (node, is_gate) not in self.symbols:
-            symbol = self.symbols[node, is_gate] = sympy.Symbol(f"v{len(self.nodes):04}", real=True)
+            kind = Gate if is_gate else sympy.Symbol
+            symbol = self.symbols[node, is_gate] = kind(f"v{len(self.nodes):04}", real=True)
             self.nodes[symbol] = node
             self.gates.update([symbol] * is_gate)
         return self.symbols[node, is_gate]
@@ -61,34 +62,15 @@ class _Algebra:
         return self.node(sympy.factor_terms(sympy.powsimp(sympy.expand(expression))))
 
     def node(self, expression: Any) -> Node:
-        if expression.is_Symbol:
-            return self.nodes[expression]
-        if expression.is_Rational:
-            return const(Fraction(expression.p, expression.q))
-        if expression.is_Add:
-            terms = sorted(
-                expression.as_ordered_terms(), key=lambda t: t.could_extract_minus_sign()
-            )
-            return reduce(plus, map(self.node, terms))
-        if expression.is_Mul and expression.could_extract_minus_sign():
-            return -self.node(-expression)
-        if expression.is_Mul or expression.is_Pow:
-            return self._product(expression.as_ordered_factors())
-        if expression is sympy.E:
-            return apply("exp", ONE)
-        if expression.func in (sympy.exp, sympy.log, sympy.Abs):
-            return apply(expression.func.__name__.lower(), self.node(expression.args[0]))
-        # An infinity or an imaginary number, from a step that could not be undone.
-        return input_node("undefined")
-
-    def _product(self, factors: list[Any]) -> Node:
-        above, below, gates = ONE, ONE, []
-        for factor in factors:
-            base, exponent = factor.args if factor.is_Pow else (factor, sympy.S.One)
-            if base in self.gates:
-                gates.append(self.nodes[base])
-            elif exponent.is_negative:
-                below *= self.node(base) ** self.node(-exponent)
-            else:
-                above *= self.node(base) ** self.node(exponent)
-        return select(gates, above / below)
+        """A product's gates select it."""
+        symbols: dict[Any, Node] = dict(self.nodes)
+        try:
+            for part in sympy.postorder_traversal(expression):
+                if part.is_Mul and (gates := [each for each in part.args if each in self.gates]):
+                    unsigned = -part if part.could_extract_minus_sign() else part
+                    value = to_node(unsigned / sympy.Mul(*gates), symbols)
+                    symbols[unsigned] = select([self.nodes[gate] for gate in gates], value)
+            return to_node(expression, symbols)
+        except ValueError:
+            # An infinity or an imaginary number, from a step that could not be undone.
+            return input_node("undefined")

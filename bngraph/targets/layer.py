@@ -26,7 +26,7 @@ class Layer:
         self.rule, self.signature, self.given = rule, rule.signature, dict(given)
         self.options = rule.options(given)
         self.settings = rule.settings(self.options.switches)
-        self.traces = [rule.trace(setting) for setting in self.settings]
+        self.traces = [rule.trace({**given, **setting}) for setting in self.settings]
         self.floats = {**self.signature.floats, **self.options.floats}
         self.parameters = list(inspect.signature(rule.function).parameters)
         first = self.traces[0]
@@ -37,6 +37,13 @@ class Layer:
                     f"the number of results of {rule.name} depends on {switch}: emit one mode at "
                     f"a time, with --set {switch}=VALUE"
                 )
+        forms = {tuple(trace.forms.get(name) for name in trace.outputs) for trace in self.traces}
+        if len(forms) > 1:
+            raise OptionError(
+                f"the declared form of a result of {rule.name} depends on the mode: emit one mode "
+                "at a time, with --set"
+            )
+        self.forms = first.forms
         if not first.differentiable:
             raise OptionError(f"{rule.name} has no input with a gradient, so it has no backward")
         self.outputs = list(first.outputs)

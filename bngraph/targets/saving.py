@@ -58,7 +58,8 @@ def _small_statistics(trace: Trace, forward: list[Node]) -> set[Node]:
     return {
         node
         for node in statistics_among(forward)
-        if node.is_reduction or not any(node.axes >= axes for axes in largest)
+        if (node.is_reduction and not node.attr <= trace.short_axes.keys())
+        or not any(node.axes.union(trace.short_axes) >= axes for axes in largest)
     }
 
 

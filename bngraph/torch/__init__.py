@@ -14,10 +14,11 @@ from bngraph.torch.layers import (
     RMSNorm,
     SyncBatchNorm,
 )
+from bngraph.torch.rule_function import function
 from bngraph.torch.rule_module import module
 
 __all__ = [
     "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "ConversionWarning", "GroupNorm",
     "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "LayerNorm", "RMSNorm", "SyncBatchNorm",
-    "convert", "functional", "module", "revert",
+    "convert", "function", "functional", "module", "revert",
 ]  # fmt: skip

@@ -22,6 +22,7 @@ from bngraph.graph.trace import Trace
 from bngraph.schedule.arrays import Storage
 from bngraph.schedule.hoisting import hoist
 from bngraph.schedule.passes import Passes
+from bngraph.schedule.safeguards import overflow_made_visible
 from bngraph.schedule.setting import Setting
 
 
@@ -80,7 +81,8 @@ def _forward_tape(passes: Passes, updated: tuple[str, ...]) -> tuple[TensorTape,
     trace = passes.trace
     roots = [*trace.outputs.values(), *(trace.updates[name] for name in updated)]
     sources = [trace.inputs[name] for name in passes.gradient_names]
-    roots = _shielded(_with_constants(trace, roots, passes.given), sources)
+    roots = _with_constants(trace, roots, passes.given)
+    roots = _shielded(list(map(overflow_made_visible(roots).__getitem__, roots)), sources)
     inputs = _inputs_under(roots)
     return TensorTape(roots, set(inputs.values())), inputs
 
@@ -100,9 +102,9 @@ def forward(setting: Setting, given: Mapping[str, Any]) -> tuple[list[Tensor], d
     }
     names = [*passes.output_names.values(), *updated]
     values = dict(zip(names, tape(known, space, reuse=False), strict=True))
-    dtype = getattr(torch, setting.output_dtype)
     outputs = [
-        _from_dims(values[n], n, dtype, setting, space) for n in passes.output_names.values()
+        _from_dims(values[name], name, getattr(torch, setting.output_dtypes[y]), setting, space)
+        for y, name in passes.output_names.items()
     ]
     return outputs, {n: _from_dims(values[n], n, given[n].dtype, setting, space) for n in updated}
 
@@ -173,7 +175,7 @@ def _space(setting: Setting, tensor: Tensor) -> Space:
 def _to_dims(value: Any, placement: Placement, space: Space) -> Any:
     if not isinstance(value, Tensor):
         return float(value)
-    aligned: Tensor = placement.enter(value, torch.permute)
+    aligned: Tensor = placement.enter(value.expand(placement.shape), torch.permute)
     narrow = value.is_floating_point() and value.itemsize < space.element.itemsize
     return aligned.to(space.element) if narrow else aligned
 
@@ -182,6 +184,8 @@ def _from_dims(value: Any, name: str, dtype: torch.dtype, setting: Setting, spac
     tensor = value if isinstance(value, Tensor) else space.tensor(value, dtype)
     placement = setting.binding.placement(setting.patterns[name])
     placed: Tensor = placement.leave(tensor, torch.permute, Tensor.expand)
+    if name in setting.own_shapes:
+        placed = placed.sum_to_size(setting.own_shapes[name])
     # A copy, so that what follows may work in place on a value that autograd has saved.
     return placed.to(dtype, copy=True)
 

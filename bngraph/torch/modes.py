@@ -33,7 +33,7 @@ class Mode:
         self.rule, self.given = rule, dict(given)
         self.open_axis, self.batch_axis = open_axis, batch_axis
         self.options = rule.options(given)
-        self.trace = trace = rule.trace(self.options.switches)
+        self.trace = trace = rule.trace(given)
         self.names = (*trace.inputs, *trace.floats)
         roles = [each.role for each in trace.signature.inputs.values()]
         self.state_slots = tuple(slot for slot, role in enumerate(roles) if role == "state")
@@ -82,7 +82,7 @@ def _digest(trace: Trace, *options: object) -> str:
     roots = [*trace.outputs.values(), *trace.updates.values(), *conditions]
     numbers = {node: number for number, node in enumerate(walk(roots))}
     graph = [(repr(node), [numbers[arg] for arg in node.args]) for node in numbers]
-    ends = [numbers[root] for root in roots], list(trace.updates), trace.returns_tuple
+    ends = [numbers[root] for root in roots], list(trace.updates), trace.returns_tuple, trace.forms
     text = repr((graph, ends, trace.signature, options, _compiler_digest()))
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 

@@ -44,7 +44,7 @@ class RuleModule(nn.Module):
         self._modes = tuple(_mode(rule, given, training, axis) for training in (False, True))
         inputs = signature.inputs
         self._name, self._names = rule.name, (*inputs, *floats)
-        self._arguments = tuple(n for n, each in inputs.items() if each.role in ("data", "mask"))
+        self._arguments = tuple(n for n, each in inputs.items() if each.required)
         for name in self._names:
             if name not in self._arguments and hasattr(self, name):
                 raise OptionError(
@@ -71,7 +71,7 @@ class RuleModule(nn.Module):
                 nn.init.constant_(getattr(self, name), each.init)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes the rule's plain inputs and masks, in order or by name."""
+        """Takes the rule's plain inputs, masks and labels, in order or by name."""
         given = dict(zip(self._arguments, args, strict=False), **kwargs)
         if len(args) + len(kwargs) != len(self._arguments) or any(
             given.get(name) is None for name in self._arguments

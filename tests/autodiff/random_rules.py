@@ -22,11 +22,16 @@ UNARY = [
     "relu({a})", "sqrt({a} ** 2 + eps)", "rsqrt(abs({a}) + eps)", "-{a}", "{a} ** 2",
     "{a} ** 3 / 9", "({a} ** 2 + 1) ** -1.5", "clip({a}, -0.7, 0.9)",
     "{a} * stop_gradient(sigmoid({a}))", "1.5 ** tanh({a})", "where({a} > 0, {a}, 0.1 * {a})",
+    "sin({a})", "cos(2 * {a})", "tan(tanh({a}))", "asin(tanh({a}) / 2)", "acos(tanh({a}) / 2)",
+    "atan({a})", "log1p({a} ** 2)", "expm1(tanh({a}))", "{a} - floor({a})", "{a} * ceil({a}) / 3",
+    "{a} + round({a})", "{a} - trunc({a}) / 2", "{a} * sign({a})", "silu({a})", "gelu({a})",
+    "gelu({a}, approximate='tanh')", "softplus({a})",
 ]  # fmt: skip
 BINARY = [
     "{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} * {b}", "{a} / ({b} ** 2 + eps)",
     "maximum({a}, {b})", "minimum({a}, 2 * {b})", "where({a} > 0.2, {b}, {a})",
     "({a} ** 2 + 0.5) ** tanh({b})", "{a} * ({b} >= 0.1)", "{a} + stop_gradient({b})",
+    "atan2({a}, {b} ** 2 - 0.5)",
 ]  # fmt: skip
 MASKED = [
     "where(mask, {a}, 0)",
@@ -41,10 +46,12 @@ MASKED_NORMS = [
 ]
 STATISTICS = [
     "total({a}, {axes}) / 4", "mean({a}, {axes})", "largest({a}, {axes})", "norm({a}, {axes})",
-    "mean({a} * {b}, {axes})",
+    "mean({a} * {b}, {axes})", "smallest({a}, {axes})", "product(1 + tanh({a}) / 4, {axes})",
+    "logsumexp({a}, {axes})", "mean(where(position({a}, {axis}) != 1, {a}, 0), {axes})",
 ]  # fmt: skip
 NORMS = [
     "{a} - mean({a}, {axes})",
+    "{a} - take({a}, 1, {axis})",
     "({a} - mean({a}, {axes})) * rsqrt(mean(({a} - mean({a}, {axes})) ** 2, {axes}) + eps)",
     "({a} - mean({a}, {axes})) / (mean(abs({a} - mean({a}, {axes})), {axes}) + eps)",
     "({a} - mean({a}, {axes})) / sqrt(mean({a} ** 2, {axes}) - mean({a}, {axes}) ** 2 + eps)",
@@ -57,10 +64,15 @@ NORMS = [
 
 FUNCTIONS = [
     "exp", "log", "tanh", "erf", "sigmoid", "abs", "relu", "sqrt", "rsqrt", "clip", "where",
-    "maximum", "minimum",
+    "maximum", "minimum", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "log1p", "expm1",
+    "floor", "ceil", "round", "trunc", "sign",
 ]  # fmt: skip
+LAYERS = ["silu", "gelu", "softplus"]
 ON_BNGRAPH = {
-    **{name: getattr(bg, name) for name in [*FUNCTIONS, "norm", "stop_gradient"]},
+    **{name: getattr(bg, name) for name in [*FUNCTIONS, *LAYERS, "norm", "stop_gradient"]},
+    **{name: getattr(bg.Tensor, name) for name in ("logsumexp", "position", "take")},
+    "smallest": bg.Tensor.min,
+    "product": bg.Tensor.prod,
     "total": bg.Tensor.sum,
     "mean": bg.Tensor.mean,
     "largest": bg.Tensor.max,
@@ -77,6 +89,22 @@ def _norm(x, axes):
     return torch.where(squares > 0, torch.sqrt(torch.where(squares > 0, squares, 1)), 0)
 
 
+def _clip(x, low=None, high=None):
+    """As `torch.clamp` was until 2.13: on a bound, `x` has the whole slope."""
+    raised = x if low is None else torch.where(x < low, low, x)
+    return raised if high is None else torch.where(raised > high, high, raised)
+
+
+def _product(x, axes):
+    for axis in axes.split():
+        x = x.prod(AXES.index(axis), keepdim=True)
+    return x
+
+
+def _position(x, axis):
+    return torch.arange(x.shape[AXES.index(axis)]).view([-1 if a == axis else 1 for a in AXES])
+
+
 ON_TORCH = {
     **{name: getattr(torch, name) for name in FUNCTIONS},
     "stop_gradient": torch.Tensor.detach,
@@ -84,6 +112,13 @@ ON_TORCH = {
     "mean": _over(torch.mean),
     "largest": _over(torch.amax),
     "norm": _norm,
+    "clip": _clip,
+    **{name: getattr(torch.nn.functional, name) for name in LAYERS},
+    "smallest": _over(torch.amin),
+    "product": _product,
+    "logsumexp": _over(torch.logsumexp),
+    "position": _position,
+    "take": lambda x, index, axis: x.narrow(AXES.index(axis), index, 1),
 }
 
 
@@ -108,7 +143,8 @@ def _write(source):
         reduced = source.sample(own, source.randint(1, len(own))) if own else []
         axes = values[a] | (values[b] if "{b}" in form else set())
         axes |= set(PATTERNS["mask"].split()) if "mask" in form else set()
-        lines.append(f"v{number} = " + form.format(a=a, b=b, axes=repr(" ".join(reduced))))
+        named = {"axes": repr(" ".join(reduced)), "axis": repr("".join(reduced[:1]))}
+        lines.append(f"v{number} = " + form.format(a=a, b=b, **named))
         values[a := f"v{number}"] = axes - set(reduced) if kind is STATISTICS else axes
         if kind is STATISTICS and source.random() < 0.7:
             other = source.choice(["x", "z", *list(values)[5:-1]])

@@ -6,11 +6,12 @@ import pytest
 from bngraph import rules
 from tests import references
 from tests.autodiff.graphs import check_all_orders
+from tests.graph.layers import SHIPPED
 from tests.references import MODE_IDS, MODES
 
 
 def test_every_shipped_rule_has_a_reference():
-    assert sorted(references.FORWARDS) == sorted(rules.__all__)
+    assert sorted([*references.FORWARDS, *SHIPPED]) == sorted(rules.__all__)
 
 
 @pytest.mark.parametrize(("name", "switches"), MODES, ids=MODE_IDS)

@@ -12,6 +12,7 @@ from bngraph.bench.clocks import Clock
 from bngraph.bench.problem import Problem
 from bngraph.graph.binding import bind
 from tests import references
+from tests.references import NORMS
 
 CPU = torch.device("cpu")
 
@@ -50,7 +51,7 @@ def test_the_composite_is_the_plain_forward(name, switches):
 
 @pytest.mark.sample(10)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("name", rules.__all__)
+@pytest.mark.parametrize("name", NORMS)
 def test_every_shipped_rule_passes_the_check_beside_pytorch(name, dtype):
     rule = getattr(rules, name)
     last = str(rule.signature.first.pattern).split()[0] in ("n", "(ghosts") and "layer" not in name
@@ -144,7 +145,7 @@ def test_a_rule_that_needs_positive_data_gets_it():
 @pytest.mark.parametrize(
     ("rule", "options"),
     [
-        *((getattr(rules, name), {}) for name in rules.__all__),
+        *((getattr(rules, name), {}) for name in NORMS),
         (rules.group_norm, {"groups": 48, "layout": "NDHWC"}),
         (rules.batch_norm, {"layout": "NC"}),
         (rules.layer_norm, {"d": (6, 50)}),

@@ -42,7 +42,9 @@ def test_run_shows_the_derivation_the_back_end_and_the_check(command):
 @pytest.mark.parametrize("name", rules.__all__)
 def test_every_shipped_rule_passes_its_check(command, name):
     sizes = {"group_norm": "--set groups=2", "ghost_batch_norm": "--set ghost_size=4"}
-    code, text = command(f"run {name} --shape 8,4,6,5 {sizes.get(name, '')} --json")
+    code, text = command(
+        f"run {name} --shape 8,4,6,{6 if 'rope' in name else 5} {sizes.get(name, '')} --json"
+    )
     assert code == 0 and json.loads(text)["proved"]
 
 
@@ -141,7 +143,7 @@ def test_an_archive_with_the_wrong_arrays(command, arrays, cause):
         ("run batchnorm --shape 4,3", "did you mean batch_norm"),
         ("run batch_norm --shape 4,-3", "--shape takes whole numbers"),
         ("run batch_norm --shape 1,3", "more than one value"),
-        ("run batch_norm --shape 4,3 --dtype int8", "--dtype is one of"),
+        ("run batch_norm --shape 4,3 --dtype int8", "--dtype must be one of"),
         ("run batch_norm --shape 4,3 --set eps", "NAME=VALUE"),
         ("run batch_norm --shape 4,3 --output missing/out.npz", "cannot write"),
         ("run batch_norm --shape 9999999,9999999,9999999", "memory"),
@@ -208,7 +210,7 @@ def test_version(command):
 @pytest.mark.parametrize(
     ("line", "code", "said"),
     [
-        ("run batch_norm --shape 4,3", 0, "Back end: numpy"),
+        ("run batch_norm --shape 4,3", 0, "Back end: cpu"),
         ("plan batch_norm --shape 4,3 --source", 0, "__global__"),
         ("emit batch_norm --to jax", 0, "custom_vjp"),
         ("run batch_norm --shape 4,3 --backend cuda", 2, "cuda13"),

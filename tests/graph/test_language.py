@@ -96,7 +96,8 @@ def test_slopes_at_kinks_are_those_of_pytorch(library):
     x = np.array([[0.0, 0, 0], [1, 1, -2], [0, 3, 0.5]])
     other, dy = np.array([[0.0, 1, -1], [1, 0, -2], [2, 3, 0]]), RNG.normal(size=(3, 3))
     a, b = (torch.tensor(each, requires_grad=True) for each in (x, other))
-    y = kinks(a, b, torch) + 7 * a.amax(1, True) + 11 * a.norm(dim=1, keepdim=True) + a.clip(0, 1)
+    y = kinks(a, b, torch) + 7 * a.amax(1, True) + 11 * a.norm(dim=1, keepdim=True)
+    y = y + torch.where(a < 0, 0, torch.where(a > 1, 1, a))
     y.backward(torch.tensor(dy))
 
     op = bg.compile(kinked)

@@ -8,12 +8,12 @@ import bngraph as bg
 from bngraph import rules
 from bngraph.autodiff.modes import distinct_modes
 from tests import references
-from tests.references import Expected, error
+from tests.references import NORMS, Expected, error
 
 # Settings that give one graph give the same kernels too.
 GRAPHS = [
     (name, dict(trace.switches))
-    for name in rules.__all__
+    for name in NORMS
     for rule in [getattr(rules, name)]
     for trace, _ in distinct_modes(rule, rule.settings())
 ]

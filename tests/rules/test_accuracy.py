@@ -8,7 +8,7 @@ import pytest
 
 from bngraph import rules
 from bngraph.backends.emulator import TINY, Emulator
-from tests.references import sample
+from tests.references import NORMS, sample
 from tests.rules.calls import channels_last_in_memory, check, in_dtype
 
 
@@ -34,20 +34,20 @@ def check_hard_data(name, library, shape, **keywords):
         check(in_dtype(case.with_inputs(x=x), np.float32), library, 2e-5, **keywords)
 
 
-@pytest.mark.parametrize("name", rules.__all__)
+@pytest.mark.parametrize("name", NORMS)
 def test_hard_data_in_float32(name, library):
     check_hard_data(name, library, (8, 4, 6, 48))
 
 
 @pytest.mark.sample(3)
-@pytest.mark.parametrize("name", rules.__all__)
+@pytest.mark.parametrize("name", NORMS)
 def test_hard_data_with_channels_last_on_a_chip_too_small_for_it(name):
     small = Emulator(TINY)
     check_hard_data(name, small, (4, 16, 9, 104), arrange=partial(channels_last_in_memory, small))
 
 
 @pytest.mark.sample(6)
-@pytest.mark.parametrize("name", rules.__all__)
+@pytest.mark.parametrize("name", NORMS)
 def test_half_precision_data_under_float32_parameters(name, library):
     case = in_dtype(sample(name, shape=(6, 4, 3, 16)), np.float32)
     half = in_dtype(case, np.float16)

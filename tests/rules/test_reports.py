@@ -12,7 +12,7 @@ from bngraph.autodiff import jvp_of, second_jvp_of
 from bngraph.autodiff.reverse import vjp
 from bngraph.backends.libraries import named_library
 from tests.autodiff.graphs import Evaluator
-from tests.references import Case, error, expected, sample
+from tests.references import NORMS, Case, error, expected, sample
 from tests.rules.calls import Call, assert_close, channels_last_in_memory, check, in_dtype, named
 
 X, DY = np.array([1.0, 2, 3, 4]), np.array([1.0, 0, 0, 0])
@@ -154,7 +154,7 @@ def test_a_biased_variance_of_one_value_is_zero(library):
     assert_allclose(check(case, library).state["running_var"], 0.99)
 
 
-@pytest.mark.parametrize("rule", rules.__all__)
+@pytest.mark.parametrize("rule", NORMS)
 def test_an_empty_batch_changes_nothing(rule):
     """pytorch/pytorch 12013."""
     check_empty_batch(rule, named_library("numpy"))

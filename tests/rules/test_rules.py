@@ -11,7 +11,7 @@ import bngraph as bg
 from bngraph import rules
 from bngraph.backends.libraries import named_library
 from tests import references
-from tests.references import MODE_IDS, MODES, expected, sample
+from tests.references import MODE_IDS, MODES, NORMS, expected, sample
 from tests.rules.calls import GRAPH_IDS, GRAPHS, Call, assert_close, check, full_size, named
 
 NUMPY = named_library("numpy")
@@ -73,7 +73,7 @@ def test_channels_last(name, switches, library):
     assert_close(named(found), {n: moved(n, a) for n, a in named(expected(case)).items()})
 
 
-@pytest.mark.parametrize("name", rules.__all__)
+@pytest.mark.parametrize("name", NORMS)
 def test_arguments_and_defaults_are_those_of_the_reference(name):
     def arguments(function):
         return {p.name: p.default for p in inspect.signature(function).parameters.values()}

@@ -42,38 +42,45 @@ def tensors_of(rule, arrays):
     ]
 
 
-def run(rule, target, arrays, cotangents, **options):
-    """The outputs, and the gradients and new state by name."""
+def run(rule, target, arrays, cotangents, fixed=None, /, **options):
+    """The outputs, and the gradients and new state by name. `fixed` is given at emission."""
     options = {ascii_identifier(name): value for name, value in options.items()}
     inputs = dict(zip(rule.signature.inputs, arrays, strict=True))
     roles = {name: each.role for name, each in rule.signature.inputs.items()}
     wrt = [name for name in inputs if roles[name] in ("data", "param")]
     runner = {"numpy": _run_numpy, "torch": _run_torch, "jax": _run_jax}[target]
-    outputs, grads, after = runner(rule, inputs, wrt, cotangents, options)
+    outputs, grads, after = runner(
+        functools.partial(function_of, rule, target, **fixed or {}),
+        rule,
+        inputs,
+        wrt,
+        cotangents,
+        options,
+    )
     state = {name: after[name] for name in inputs if roles[name] == "state"}
     return as_tuple(outputs), {k: v for k, v in grads.items() if v is not None}, state
 
 
-def _run_numpy(rule, inputs, wrt, cotangents, options):
+def _run_numpy(emitted, rule, inputs, wrt, cotangents, options):
     copies = {name: None if array is None else array.copy() for name, array in inputs.items()}
-    result, saved = function_of(rule, "numpy", "_forward")(*copies.values(), **options)
-    grads = function_of(rule, "numpy", "_backward")(*cotangents, **saved)
+    result, saved = emitted("_forward")(*copies.values(), **options)
+    grads = emitted("_backward")(*cotangents, **saved)
     return result, dict(zip(wrt, grads, strict=True)), copies
 
 
-def _run_torch(rule, inputs, wrt, cotangents, options):
+def _run_torch(emitted, rule, inputs, wrt, cotangents, options):
     tensors = dict(zip(inputs, tensors_of(rule, inputs.values()), strict=True))
-    outputs = as_tuple(function_of(rule, "torch")(*tensors.values(), **options))
+    outputs = as_tuple(emitted()(*tensors.values(), **options))
     torch.autograd.backward(outputs, [torch.tensor(each) for each in cotangents])
     grads = {name: tensors[name].grad for name in wrt if tensors[name] is not None}
     return tuple(each.detach() for each in outputs), grads, tensors
 
 
-def _run_jax(rule, inputs, wrt, cotangents, options):
+def _run_jax(emitted, rule, inputs, wrt, cotangents, options):
     has_state = any(each.role == "state" for each in rule.signature.inputs.values())
 
     def forward(given):
-        result = function_of(rule, "jax")(*(inputs | given).values(), **options)
+        result = emitted()(*(inputs | given).values(), **options)
         outputs, state = result if has_state else (result, {})
         return as_tuple(outputs), state
 

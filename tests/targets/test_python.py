@@ -12,6 +12,7 @@ import pytest
 import bngraph as bg
 from bngraph import rules
 from tests import references
+from tests.references import NORMS
 from tests.targets import own_rules
 from tests.targets.emitted import TARGETS, assert_close, function_of, run
 from tests.targets.own_rules import CALLS
@@ -38,7 +39,7 @@ def test_shipped_rules_match_autograd(rule, switches, target):
 
 @pytest.mark.parametrize("target", ["numpy", "torch"])
 @pytest.mark.parametrize("shape", [(6, 4), (6, 4, 3, 2, 5)])
-@pytest.mark.parametrize("rule", rules.__all__)
+@pytest.mark.parametrize("rule", NORMS)
 def test_other_ranks(rule, shape, target):
     check_case(references.sample(rule, shape=shape, trailing=1 + (len(shape) > 2)), target)
 
@@ -183,7 +184,7 @@ def test_shared_work_is_written_once():
             ast.unparse(node) for node in ast.walk(function) if isinstance(node, ast.BinOp)
         ]
         assert operations.count("x - mean") <= 1
-    assert "\n    inv_std = 1 / np.sqrt(var + eps)\n" in source
+    assert source.count("\n    inv_std = 1 / np.sqrt(") == 1
 
 
 def test_modes_with_different_numbers_of_results_are_refused():

@@ -26,6 +26,7 @@ def _minimum(left: Value, right: Value) -> Value:
 INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs")},
     "div": operator.truediv,
+    "sign": lambda x: (x > 0).to(x.element) - (x < 0).to(x.element),
     "norm_root": lambda x: x.intrinsic("sqrt"),
     "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),
     "relu": lambda x: x.at_least(0),

@@ -209,7 +209,8 @@ class _Planner:
             else:
                 ahead = max(slab, near) if tiling.resident else near
             words |= {("ahead", level, name): ahead for level in levels}
-        new = [store.name for store in group.element_stores if store.name in self.call.forms]
+        kept = {*self.call.program.given, *self.schedule.temporaries}
+        new = [store.name for store in group.element_stores if store.name not in kept]
         if new and len(new) == len(group.element_stores):
             large = sum(map(self.nbytes, new)) > min(
                 self.host.shared_cache_bytes // 2, _STREAM_BYTES

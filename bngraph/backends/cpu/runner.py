@@ -17,6 +17,7 @@ from bngraph.backends.cpu.threads import launcher
 from bngraph.backends.interface import Library, Runner
 from bngraph.backends.libraries.host import HostLibrary, NumPyLibrary
 from bngraph.backends.numpy_backend import NumpyRunner
+from bngraph.backends.supplying import on_slices
 from bngraph.errors import BackendError
 from bngraph.schedule.arrays import Call, Storage, contiguous
 
@@ -30,7 +31,7 @@ def cpu_runner(call: Call, library: Library, host: Host | None = None) -> Runner
     host = host or this_host()
     if not host.converts_float16 and any(s.dtype == "float16" for s in call.storage.values()):
         raise BackendError("this processor has no instructions for float16")
-    return CpuRunner(plan_cpu(call, host), library)
+    return on_slices(lambda each: CpuRunner(plan_cpu(each, host), library), call, library)
 
 
 @lru_cache(maxsize=1024)

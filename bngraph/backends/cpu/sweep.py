@@ -224,14 +224,14 @@ class Sweep:
     ) -> None:
         for each in (each for each in self.accumulators if each.op != "pivot"):
             if each in running:
-                value = running[each].get()
+                value = running[each].get().to(DOUBLE)
             else:
                 value = (piece.rows * piece.run).to(DOUBLE).spread(width)
             while value.width > width:
                 half = value.width // 2
                 value = combined(each, value.lanes(range(half)), value.lanes(range(half, 2 * half)))
             total = self.slab.totals[each.total] + place.cell
-            total.store(combined(each, total.load(width), value.to(DOUBLE)))
+            total.store(combined(each, total.load(width), value))
 
     def _only_store(self, piece: Piece) -> None:
         across, count = self.variant.across, self.slab.count

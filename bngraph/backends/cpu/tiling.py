@@ -10,7 +10,7 @@ from bngraph.backends.cpu.host import Host
 from bngraph.backends.cpu.layout import Layout
 
 # The most terms that one float32 lane adds before float64 takes over.
-_TERMS = 128
+_TERMS = 64
 # Across cells, the rows that are read side by side. More would outrun the hardware's prefetcher.
 _ROWS_AT_ONCE = 16
 # Along runs, a slab fits in the first cache, unless it would then be read in short bits.
@@ -69,7 +69,7 @@ def tiling_of(
     chunk = slab = _evenly(layout.cells, min(slab, capacity), multiple)
     if columns:
         # Each chunk has sums of its own, which another kernel must add up.
-        terms = min(max(cells // _ENOUGH_TASKS, _TERMS // 8), _TERMS)
+        terms = min(max(cells // _ENOUGH_TASKS, _TERMS // 4), 2 * _TERMS)
         chunk = _evenly(layout.cells, terms * (host.lanes if layout.across else 1), slab)
     rows = layout.rows.length
     pieces = ceil_div(run, piece_run) * ceil_div(rows, piece_rows)

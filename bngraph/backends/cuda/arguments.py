@@ -19,6 +19,8 @@ _ELEMENTS = {
     "float32": "float",
     "float64": "double",
     "bool": "bn::Truth",
+    "int32": "int",
+    "int64": "long long",
 }
 _ACCESS = {
     "vector": "Vector<{}, VECTOR>",

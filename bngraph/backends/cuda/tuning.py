@@ -15,8 +15,9 @@ from bngraph.backends.cuda.kernel_source import kernel_source
 from bngraph.backends.cuda.planner.plan import Plan, ranked_plans
 from bngraph.backends.cuda.planner.tiling import ceil_to
 from bngraph.backends.cuda.runner import KernelRunner
-from bngraph.backends.interface import Library
+from bngraph.backends.interface import Library, Runner
 from bngraph.backends.libraries.on_card import CardLibrary
+from bngraph.backends.supplying import on_slices
 from bngraph.errors import BackendError
 from bngraph.schedule.arrays import VECTOR_BYTES, Call, contiguous
 from bngraph.support.cache import DiskCache, cache_key
@@ -30,9 +31,12 @@ _FILLER = 0x3C
 _FLUSHES = 8
 
 
-def tuned_runner(call: Call, library: Library) -> KernelRunner:
-    assert library.gpu is not None
-    return KernelRunner(call, library, library.gpu, tuned_plan(call, library))
+def tuned_runner(call: Call, library: Library) -> Runner:
+    def make(each: Call) -> Runner:
+        assert library.gpu is not None
+        return KernelRunner(each, library, library.gpu, tuned_plan(each, library))
+
+    return on_slices(make, call, library)
 
 
 def tuned_plan(call: Call, library: Library) -> Plan | None:

@@ -17,6 +17,7 @@ BN_INLINE float infinity() { return __uint_as_float(0x7f800000u); }
 template <class T> BN_INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> BN_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> BN_INLINE T relu(T a) { return a < T(0) ? T(0) : a; }
+template <class T> BN_INLINE T sign(T a) { return T(a > T(0)) - T(a < T(0)); }
 
 // A product that is never fused into a sum, so that it rounds alike in every kernel.
 BN_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
@@ -35,6 +36,8 @@ using Truth = unsigned char;
 BN_INLINE float widen(float value) { return value; }
 BN_INLINE double widen(double value) { return value; }
 BN_INLINE bool widen(Truth value) { return value != 0; }
+BN_INLINE float widen(int label) { return float(label); }
+BN_INLINE float widen(long long label) { return float(label); }
 
 template <class V> BN_INLINE void narrow(V value, half& to) { to = to_half(float(value)); }
 template <class V> BN_INLINE void narrow(V value, bfloat& to) { to = to_bfloat(float(value)); }

@@ -153,6 +153,12 @@ class _OtherDevice(TensorLibrary):
     def __init__(self, device: torch.device) -> None:
         self.name, self.device = f"PyTorch on {device}", device
 
+    def from_numpy(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def address(self, array: torch.Tensor) -> int:
+        return array.data_ptr()
+
 
 @cache
 def layer_library(device: torch.device) -> Any:

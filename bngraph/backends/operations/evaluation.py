@@ -8,6 +8,7 @@ values that come from them, are float64 where the device has it.
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,12 @@ from bngraph.schedule.program import full_sizes
 def _norm_root(squares: Tensor) -> Tensor:
     zero = squares == 0
     return torch.where(zero, 0, torch.where(zero, 1, squares).sqrt())
+
+
+def _clip(value: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The slope of `torch.clamp` on a bound depends on PyTorch's version."""
+    raised = torch.where((value < low) | (low != low), low, value)
+    return torch.where((raised > high) | (high != high), high, raised)
 
 
 def _detached(tensor: Tensor) -> Tensor:
@@ -47,7 +54,7 @@ TENSORS_ONLY: dict[str, Callable[..., Any]] = {
     **{op: getattr(torch, op) for op in ("neg", *STANDARD, "rsqrt", "erf")},
     **{op: getattr(torch, op) for op in ("sigmoid", "abs", "relu", "maximum", "minimum", "where")},
     "norm_root": _norm_root,
-    "clip": torch.clamp,
+    "clip": _clip,
     "stop_gradient": _detached,
     "and": torch.logical_and,
     "or": torch.logical_or,
@@ -100,6 +107,9 @@ class TensorTape(Tape):
 
 
 def _leaf(node: Node, space: Space) -> Any:
+    if node.op == "position":
+        counted = torch.arange(space.sizes[node.attr], dtype=space.element, device=space.device)
+        return counted.reshape(space.shape(node.axes))
     if node.op == "size":
         count = math.prod(space.sizes[axis] for axis in node.attr)
         # A symbolic length would be fixed at its present value by `float`.
@@ -115,6 +125,8 @@ def _reduce(node: Node, operand: Tensor, space: Space) -> Tensor:
         if any(space.sizes[axis] == 0 for axis in node.attr):
             return operand.sum(dims, keepdim=True, dtype=space.wide) - math.inf
         return operand.amax(dims, keepdim=True).to(space.wide)
+    if node.op == "prod":
+        return reduce(lambda each, dim: each.prod(dim, keepdim=True), dims, operand.to(space.wide))
     if node.op != "sum":
         raise NotImplementedError(f"PyTorch has no spelling for the reduction {node.op}")
     if node.args[0].op in ("mul", "pow"):

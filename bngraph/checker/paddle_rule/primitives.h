@@ -47,6 +47,7 @@ template <typename T> Tensor full_with_tensor(const Tensor&, const phi::Scalar&,
 template <typename T> Tensor pow(const Tensor&, const phi::Scalar&);
 template <typename T> Tensor scale(const Tensor&, const phi::Scalar&, const phi::Scalar&, bool);
 template <typename T> Tensor concat(const std::vector<Tensor>&, const phi::Scalar&);
+template <typename T> Tensor cumsum(const Tensor&, const phi::Scalar&, bool, bool, bool);
 template <typename T> Tensor reshape(const Tensor&, const Tensor&);
 template <typename T> Tensor expand(const Tensor&, const Tensor&);
 }  // namespace paddle::primitive::backend
@@ -62,6 +63,7 @@ template <typename T> Tensor pow(const Tensor&, const Scalar&);
 template <typename T>
 Tensor scale(const Tensor&, const Scalar& = 1, const Scalar& = 0, bool = true);
 template <typename T> Tensor concat(const std::vector<Tensor>&, const Scalar& = 0);
+template <typename T> Tensor cumsum(const Tensor&, const Scalar&, bool, bool, bool);
 }  // namespace paddle::prim
 
 namespace rules {
@@ -128,8 +130,15 @@ PRIMITIVE(slice,
           (const Tensor& x, const Longs& axes, const IntArray& starts, const IntArray& ends,
            const Longs& inferred, const Longs& dropped),
           (x, axes, starts, ends, inferred, dropped))
-PIR_PRIMITIVE(expm1, (const Tensor& x), (x))
-PIR_PRIMITIVE(log1p, (const Tensor& x), (x))
+#define PIR_UNARY(op)                         \
+  PIR_PRIMITIVE(op, (const Tensor& x), (x))   \
+  namespace rules::pir::backend {             \
+  using pir::op;                              \
+  }
+PIR_UNARY(acos) PIR_UNARY(asin) PIR_UNARY(atan) PIR_UNARY(ceil) PIR_UNARY(cosh) PIR_UNARY(expm1)
+PIR_UNARY(log1p) PIR_UNARY(sinh) PIR_UNARY(tan) PIR_UNARY(trunc)
+PIR_PRIMITIVE(atan2, (const Tensor& x, const Tensor& y), (x, y))
+PIR_PRIMITIVE(round, (const Tensor& x, int decimals), (x, decimals))
 PIR_PRIMITIVE(logical_and, (const Tensor& x, const Tensor& y), (x, y))
 PIR_PRIMITIVE(logical_not, (const Tensor& x), (x))
 PIR_PRIMITIVE(logical_or, (const Tensor& x, const Tensor& y), (x, y))
@@ -185,12 +194,20 @@ void by_pass(const Tensor& value, Tensor* out) {
 }
 
 namespace backend {
+using pir::atan2;
 using pir::expand;
 using pir::full;
 using pir::logical_and;
 using pir::logical_not;
 using pir::logical_or;
 using pir::reshape;
+using pir::round;
+
+template <typename T>
+Tensor cumsum(const Tensor& x, const Scalar& axis, bool flatten, bool exclusive, bool reverse) {
+  if constexpr (kLazy<T>) return lazy::cumsum<T>(x, axis, flatten, exclusive, reverse);
+  else return api::cumsum(x, axis, flatten, exclusive, reverse);
+}
 
 template <typename T>
 Tensor reshape(const Tensor& x, const Tensor& shape) {

@@ -100,13 +100,21 @@ class Body:
 
     def _holders(self) -> list[Holder]:
         """The tensors whose shapes can be trusted; first, one that has the first input's."""
-        holders, first = [], self.layer.signature.first
+        holders, stretched, first = [], [], self.layer.signature.first
         for name, meaning in self.meanings.items():
             nodes = [self.operator.node(meaning, mode) for mode in range(len(self.layer.traces))]
             patterns = {node and self.pattern(meaning, node) for node in nodes}
             is_statistic = meaning.kind == "value" and meaning.name not in self.layer.outputs
-            if len(patterns) == 1 and (pattern := patterns.pop()) and not is_statistic:
+            if meaning.kind == "input" and meaning.name in self.layer.signature.broadcasting:
+                stretched.append(self.names[name])
+            elif meaning.name in self.layer.forms and self.layer.forms[meaning.name].keepdims:
+                continue
+            elif len(patterns) == 1 and (pattern := patterns.pop()) and not is_statistic:
                 holders.append(Holder(self.names[name], pattern, name in self.entry.optional))
+        if len(stretched) == len(self.layer.signature.broadcasting) > 0:
+            self._definitions["together"] = [f"const Tensor together = {' + '.join(stretched)};"]
+            pattern = self.layer.signature.inputs[self.layer.signature.broadcasting[0]].pattern
+            holders.append(Holder("together", pattern, False))
         holders.sort(key=lambda each: each.pattern != first.pattern or each.optional)
         if not holders or holders[0].pattern != first.pattern or holders[0].optional:
             raise OptionError(
@@ -186,8 +194,16 @@ class Body:
         absent = 0.0 if meaning.kind == "cotangent" else None
         if meaning.kind == "input" and meaning.name in self.layer.with_role("param"):
             absent = self.layer.signature.inputs[meaning.name].init
+        declared = (
+            self.layer.signature.inputs.get(meaning.name) if meaning.kind == "input" else None
+        )
         return Argument(
-            self.names[tensor], self.pattern(meaning, node), optional, absent if optional else None
+            self.names[tensor],
+            self.pattern(meaning, node),
+            optional,
+            absent if optional else None,
+            broadcasts=bool(declared and declared.broadcasts),
+            is_label=bool(declared and declared.role == "label"),
         )
 
     def merge(self, results_are_read: bool) -> list[Variable]:

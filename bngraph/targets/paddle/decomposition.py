@@ -2,12 +2,14 @@
 
 from bngraph.codegen.blocks import Block, Statement
 from bngraph.codegen.program import filled, variable
+from bngraph.errors import OptionError
 from bngraph.graph.node import Node, apply, size
+from bngraph.graph.signature import ResultForm
 from bngraph.targets.layer import reduced_axes
 from bngraph.targets.paddle.body import Body
 from bngraph.targets.paddle.schema.entry import Forward
 from bngraph.targets.paddle.schema.operator import Meaning, Operator
-from bngraph.targets.paddle.syntax import comment, function, render
+from bngraph.targets.paddle.syntax import comment, conditional, function, render
 
 
 class Decomposition(Body):
@@ -62,6 +64,23 @@ class Decomposition(Body):
         definition = function(result, f"{self.forward.name}_decomp", self.declarations(), body)
         return [*comment(self.layer.summary), *definition]
 
+    def _in_dtype(self, code: str, form: ResultForm, owners: dict[str, str]) -> str:
+        """Of several dtypes that differ, the working one holds all."""
+        required = [name for name in form.inputs if not self.layer.is_optional(name)]
+        dtypes = [f"{owners[name]}.dtype()" for name in required]
+        dtypes += [f"DataType::{name.upper()}" for name in form.dtypes]
+        first, *others = dtypes or [f"{owners[self.layer.leading]}.dtype()"]
+        others += [
+            f"({owners[n]} ? {owners[n]}->dtype() : {first})"
+            for n in form.inputs
+            if n not in required
+        ]
+        if not (form.dtypes or others):
+            return self.printer.narrowed(code, first)
+        same = " && ".join(f"{first} == {other}" for other in others)
+        widest = "DataType::FLOAT64" if "float64" in form.dtypes else "dtype"
+        return f"cast<T>({code}, {conditional(same, first, widest) if same else first})"
+
     def _result(self, name: str, mode: int) -> str:
         meaning, node = self.results[name], self.modes[mode].results.get(self.goals[name])
         if node is None:
@@ -75,8 +94,16 @@ class Decomposition(Body):
                 self.printer.shaped(value, pattern, state), f"{state}.dtype()"
             )
         if meaning.name in self.layer.outputs:
-            shaped = self.printer.shaped(value, pattern, None)
-            return self.printer.narrowed(shaped, f"{owners[self.layer.leading]}.dtype()")
+            form = self.layer.forms.get(meaning.name, ResultForm())
+            if form.keepdims and self.positions.frame.is_direct(self.layer.signature.first.pattern):
+                shaped = self.printer.whole(value, self.printer.code(value), node.axes)
+            elif form.keepdims:
+                raise OptionError(
+                    "for Paddle, keepdims needs a first input with no split dimension"
+                )
+            else:
+                shaped = self.printer.shaped(value, pattern, None)
+            return self._in_dtype(shaped, form, owners)
         if not self.positions.frame.is_ordered(pattern):
             return self.printer.shaped(value, pattern, None)
         # The backward only reshapes a statistic, so it keeps its dimensions of length one.

@@ -6,6 +6,7 @@ from bngraph.codegen.blocks import Block, Branch, Statement
 from bngraph.codegen.names import ascii_identifier, ascii_text, listing, paragraph
 from bngraph.codegen.printing import formula_lines, formulas_by_mode
 from bngraph.codegen.program import filled, variable, variable_name
+from bngraph.errors import OptionError
 from bngraph.graph.node import Node, walk
 from bngraph.targets.paddle.body import Body
 from bngraph.targets.paddle.plan import Plan, make_plan
@@ -77,6 +78,10 @@ class GradRule(Body):
             like = Holder(self.names[tensor], pattern, tensor in self.entry.optional)
         model = like.name + ".get()" * like.optional if tensor else None
         shaped = self.printer.shaped(value, pattern, model)
+        if self.layer.signature.inputs[name].broadcasts:
+            if model is None:
+                raise OptionError(f"the gradient of {name} needs its shape: add it to the args")
+            shaped = self.printer.summed_to(shaped, model)
         result = self.printer.narrowed(shaped, like.member("dtype()"))
         # `set_output` takes a tensor over, so one that is also something else is copied.
         is_shared = variable_name(value) != self.goals[name] and shaped == self.printer.code(value)
@@ -84,7 +89,7 @@ class GradRule(Body):
         return Statement("", f"{store}<T>({result}, {self.pointers[name]})")
 
     def _presence_checks(self) -> list[str]:
-        lines, data = [], self.layer.with_role("data", "mask")
+        lines, data = [], self.layer.with_role("data", "mask", "label")
         for name in (name for name in self.entry.tensors if name in self.entry.optional):
             own = self.names[name]
             if name in self.operator.foreign_inputs():

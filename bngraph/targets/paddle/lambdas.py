@@ -34,6 +34,7 @@ _SHARED = {
         };
     """,
     "sum_over": _OVER.format(name="sum", arguments="dtype, true"),
+    "prod_over": _OVER.format(name="prod", arguments="true, false"),
     "max_over": _OVER.format(name="max", arguments="true"),
 }
 

@@ -49,14 +49,16 @@ class Jvp(Linear):
         return ArrayArgument(self.layer.signature.inputs[name].pattern, absent)
 
     def write(self) -> list[str]:
-        dtype = self.module.own("result_dtype")
+        dtypes, definitions = self.result_dtypes()
         block = self.arranger.by_mode(self.merge())
-        block += [item for goal in self.goals for item in self.finished(goal, dtype)]
+        for goal, output in zip(self.goals, self.layer.outputs, strict=True):
+            block += self.finished(goal, output, dtypes[output])
+        head = self.broadcasting([self.tangents[n] for n in self.layer.signature.broadcasting])
         result = tuple_or_one(self.goals, self.layer.returns_tuple)
-        lines = [f"{dtype} = {self.leading}.dtype", *render(block), f"return {result}"]
+        lines = [*definitions, *render(block), f"return {result}"]
         description = docstring("The tangent of the result.", self.formulas())
         parameters = self.parameters(list(self.tangents.values()))
-        return function("_jvp", parameters, description, self.prologue(lines), lines)
+        return function("_jvp", parameters, description, head, self.prologue(lines), lines)
 
 
 class AutogradFunction:

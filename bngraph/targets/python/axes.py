@@ -1,6 +1,6 @@
 """Writes the class `_Axes`, which turns a rule's named axes into one call's dimensions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from bngraph.codegen.conditions import Conditions
 from bngraph.codegen.names import Namer, axis_word, identifiers_in
@@ -24,9 +24,16 @@ from bngraph.targets.python.syntax import (
 class AxesClass:
     """Each method returns the text of an attribute, which the class will then define."""
 
-    def __init__(self, layer: Layer, namer: Namer, conditions: Conditions, instance: str) -> None:
+    def __init__(
+        self,
+        layer: Layer,
+        namer: Namer,
+        options: Mapping[str, str],
+        conditions: Conditions,
+        instance: str,
+    ) -> None:
         signature, layout = layer.signature, layer.options.layout
-        self._layer, self._instance = layer, instance
+        self._layer, self._options, self._instance = layer, options, instance
         self._is_fixed = bool(layout.order) and layout.order != layout.declared
         moved = channels_last(signature)
         layouts = [layout] if self._is_fixed else [Layout("NCHW"), *filter(None, [moved])]
@@ -45,7 +52,9 @@ class AxesClass:
     def _axis_name(self, axis: str) -> str:
         signature, name = self._layer.signature, axis.removeprefix("*")
         others = (*signature.inputs, *signature.floats, *signature.switches)
-        return self._namer.fresh(axis_word(axis)) if name in (*others, "...") else self._namer[name]
+        if name in (*others, "..."):
+            return self._namer.fresh(axis_word(axis))
+        return self._options.get(name) or self._namer[name]
 
     def _attribute(self, name: str, text: Callable[[Frame, Widths], str]) -> str:
         texts = tuple(
@@ -91,6 +100,19 @@ class AxesClass:
         return self._attribute(
             f"shape_{self._words(pattern.axes)}",
             lambda frame, _: tuple_text(map(self._extent, frame.arrange(pattern).items)),
+        )
+
+    def kept_shape(self, axes: Axes) -> str:
+        """The first input's shape, with ones where a value lacks the axis."""
+
+        def extent(item: Item) -> str:
+            kept = tuple(axis for axis in item if axis in axes)
+            return self._ones(item[0]) if item and not kept else self._extent(kept)
+
+        first = self._layer.signature.first.pattern
+        return self._attribute(
+            f"kept_{self._words(axes)}",
+            lambda frame, _: tuple_text(map(extent, frame.arrange(first).items)),
         )
 
     def transposition(self, pattern: Pattern, into_frame: bool) -> tuple[str, str]:

@@ -74,11 +74,13 @@ class Backward(Linear):
             self._selective(selector) if selector else render(self.arranger.by_mode(self.merge()))
         )
         gradients = tuple_text(map(self._gradient, self.goals))
-        lines = [f"{self.inputs} = {bare_tuple(arrays)}", *self._shortcut(), *computation]
+        keeping, stretching = [f"{self.inputs} = {bare_tuple(arrays)}"], self.broadcasting()
+        head = [*keeping, *stretching] if stretching else []
+        lines = [*keeping * (not stretching), *self._shortcut(), *computation]
         lines.append(f"return _like_inputs({gradients}, {self.inputs})")
         description = docstring(summary, usage, self.formulas())
         return function(
-            self.module.backward_name, parameters, description, self.prologue(lines), lines
+            self.module.backward_name, parameters, description, head, self.prologue(lines), lines
         )
 
     def _shortcut(self) -> list[str]:
@@ -105,5 +107,9 @@ class Backward(Linear):
 
     def _gradient(self, name: str) -> str:
         goal = self.goals[name]
-        value = self.printer.ordered(self.array(goal), self.layer.signature.inputs[name].pattern)
+        declared = self.layer.signature.inputs[name]
+        value: str = self.printer.ordered(self.array(goal), declared.pattern)
+        if declared.broadcasts:
+            whole = self.printer.shaped(self.array(goal), declared.pattern)
+            value = f"_sum_to({whole}, {self.inputs}[{list(self.goals).index(name)}].shape)"
         return goal if value == goal else conditional(f"{goal} is None", "None", value)

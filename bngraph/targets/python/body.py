@@ -10,11 +10,20 @@ from bngraph.codegen.program import Mode, Variable, load, merge
 from bngraph.codegen.wrapping import PYTHON_WIDTH
 from bngraph.graph.node import Axes, Node
 from bngraph.graph.patterns import Pattern
+from bngraph.graph.signature import ResultForm
+from bngraph.schedule.safeguards import overflow_made_visible, recentred
 from bngraph.support.code import Code
 from bngraph.targets.frame import pattern_of
 from bngraph.targets.python.module import Module
 from bngraph.targets.python.printer import ArrayArgument
-from bngraph.targets.python.syntax import INDENT, TEXT_WIDTH, conditional, tuple_text
+from bngraph.targets.python.syntax import (
+    INDENT,
+    TEXT_WIDTH,
+    bare_tuple,
+    conditional,
+    tuple_text,
+    value_text,
+)
 from bngraph.targets.saving import Saved
 
 
@@ -42,6 +51,8 @@ class Body:
         width = PYTHON_WIDTH - len(INDENT)
         self.arranger = Arranger(module.conditions, self.printer.code, conditional, width)
         self.modes: list[Mode] = []
+        self._as_written: list[Mode] = []
+        self._helpers: dict[tuple[str, int], str] = {}
 
     def pattern(self, axes: Axes) -> Pattern:
         return pattern_of(self.layer.signature, axes)
@@ -71,7 +82,44 @@ class Body:
             self.printer.arguments[name, node.axes] = argument
         named = self.layer.value_names(mode, derivative)
         names = {self.namer[name]: node for name, node in named.items() if node.op != "size"}
-        self.modes.append(Mode(results, names, given, loads))
+        self._as_written.append(Mode(results, names, given, loads))
+        self.modes.append(self._made_careful(self._as_written[-1]))
+
+    def _made_careful(self, mode: Mode) -> Mode:
+        guarded = overflow_made_visible([*mode.results.values(), *mode.names.values(), *mode.given])
+        centred, differences = recentred(guarded.values())
+        image = {node: centred[new] for node, new in guarded.items()}
+        names = {name: image[node] for name, node in mode.names.items()}
+        for number, node in enumerate(differences):
+            for stem, value in (("rough", centred[node].args[0]), ("centered", centred[node])):
+                if value not in names.values():
+                    if (stem, number) not in self._helpers:
+                        self._helpers[stem, number] = self.namer.fresh(stem)
+                    names[self._helpers[stem, number]] = value
+        return Mode(
+            {name: image[node] for name, node in mode.results.items()},
+            names,
+            {image[node]: name for node, name in mode.given.items()},
+            mode.loads,
+        )
+
+    def broadcasting(self, more: Sequence[str] = ()) -> list[str]:
+        """Stretches the inputs that broadcast, and `more` arrays with them."""
+        names = [*(self.namer[name] for name in self.layer.signature.broadcasting), *more]
+        return [f"{bare_tuple(names)} = _broadcast({', '.join(names)})"] * bool(names)
+
+    def result_dtypes(self) -> tuple[dict[str, str], list[str]]:
+        """The variable for each output's dtype, and the lines that define them."""
+        variables, lines = {}, {}
+        for name in self.layer.outputs:
+            form = self.layer.forms.get(name, ResultForm())
+            named = [*map(self.namer.__getitem__, form.inputs), *map(value_text, form.dtypes)]
+            variables[name] = (
+                self.namer[f"{name} dtype"] if named else self.module.own("result_dtype")
+            )
+            usual = f"{self.leading}.dtype"
+            lines[variables[name]] = f"_promoted({', '.join([usual, *named])})" if named else usual
+        return variables, [f"{variable} = {text}" for variable, text in lines.items()]
 
     def merge(self, results_are_read: bool = True) -> list[Variable]:
         variables = merge(self.modes, self.namer, results_are_read)
@@ -87,16 +135,19 @@ class Body:
         """A variable, as an array even if it may hold a plain number."""
         return self.printer.lift(Code(name)) if name in self.printer.numbers else Code(name)
 
-    def finished(self, result: str, dtype: str) -> Block:
+    def finished(self, result: str, output: str, dtype: str) -> Block:
         """Gives a result its own shape, which may differ from mode to mode, and `dtype`."""
         patterns = [self.pattern(mode.results[result].axes) for mode in self.modes]
         shaped = [self.printer.shaped(self.array(result), pattern) for pattern in patterns]
+        if self.layer.forms.get(output, ResultForm()).keepdims:
+            kept = (self.module.axes.kept_shape(mode.results[result].axes) for mode in self.modes)
+            shaped = [self.printer.method(self.array(result), "reshape", shape) for shape in kept]
         texts = [self.printer.convert(code, dtype) for code in shaped]
         return self.arranger.per_mode([Statement(result, text) for text in texts])
 
     def formulas(self) -> list[str]:
         axes = self.layer.signature.axes
-        formulas = [formula_lines(m.results, m.names, m.given, axes) for m in self.modes]
+        formulas = [formula_lines(m.results, m.names, m.given, axes) for m in self._as_written]
         return formulas_by_mode(formulas, self.module.switch_conditions, TEXT_WIDTH)
 
     def prologue(self, lines: Sequence[str]) -> list[str]:

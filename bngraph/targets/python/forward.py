@@ -26,8 +26,10 @@ class Forward(Body):
     """Leaves the outputs in their variables, and the dictionary of `saving` in `saved`."""
 
     def __init__(self, module: Module, saving: Saving) -> None:
-        self.saved, self.result_dtype = module.own("saved"), module.own("result_dtype")
+        self.saved = module.own("saved")
+        module.own("result_dtype")
         super().__init__(module)
+        self.dtypes, self._dtype_lines = self.result_dtypes()
         self.saving, layer, namer = saving, self.layer, self.namer
         states = [namer[name] for name in layer.with_role("state")]
         self.old = {name: namer.fresh(f"old_{name}") for name in states}
@@ -47,9 +49,11 @@ class Forward(Body):
             (n, self.module.old_state(n) if n in states else n)
             for n in (*self.saving.inputs, *self.saving.options)
         ]
-        start = [f"{self.result_dtype} = {self.leading}.dtype", f"{self.saved} = {dict_text(kept)}"]
+        keeping, stretching = [f"{self.saved} = {dict_text(kept)}"], self.broadcasting()
+        head = [*keeping, *stretching] if stretching else []
+        start = [*self._dtype_lines, *keeping * (not stretching)]
         rest = sections(self._checks(), [*start, *self.computation], self._results(), ending)
-        lines = [*self.prologue(rest), *rest]
+        lines = [*head, *self.prologue(rest), *rest]
         return function(self.module.forward_name, self.module.parameters(), description, lines)
 
     def write_in_place(self, store: Callable[[str, Code], str]) -> tuple[list[str], list[str]]:
@@ -64,7 +68,7 @@ class Forward(Body):
         block: Block = []
         modes = range(len(self.modes))
         for name in self.layer.outputs:
-            block += self.finished(self.namer[name], self.result_dtype)
+            block += self.finished(self.namer[name], name, self.dtypes[name])
         for name in dict.fromkeys(name for saved in self.saving.values for name in saved):
             entry = f'{self.saved}["{self.namer[name]}"]'
             block += self.arranger.per_mode([Statement(entry, self._saved(m, name)) for m in modes])
@@ -77,8 +81,8 @@ class Forward(Body):
         return self.printer.shaped(self.array(own), self.pattern(node.axes))
 
     def updates(self, store: Callable[[str, Code], str]) -> list[str]:
-        """`store` makes the statement that keeps a state's new value."""
-        lines, conditions = [], self.module.conditions
+        """`store` makes the statement that keeps a state's new value. All are checked first."""
+        checks, lines, conditions = [], [], self.module.conditions
         for name in self.layer.with_role("state"):
             state, pattern = self.namer[name], self.layer.signature.inputs[name].pattern
             for reduced, modes in self.layer.update_modes(name).items():
@@ -87,8 +91,9 @@ class Forward(Body):
                 is_given = f"{state} is not None" * self.layer.is_optional(name)
                 test = conditions.logic.all_of([conditions.test(modes), has_elements, is_given])
                 value = self.printer.shaped(self.array(self.new[state]), pattern)
+                checks += guarded(test, [f'_check_state("{state}", {state})'])
                 lines += guarded(test, [store(state, value)])
-        return lines
+        return checks + lines
 
     def _checks(self) -> list[str]:
         switches = [
@@ -97,7 +102,7 @@ class Forward(Body):
         return [*switches, *self._shape_checks(), *self._requirements(), *self._state_checks()]
 
     def _switch_check(self, name: str) -> list[str]:
-        fixed, own = self.layer.options.switches.get(name), self.namer[name]
+        fixed, own = self.layer.options.switches.get(name), self.module.parameter(name)
         values = self.layer.signature.switches[name].values if fixed is None else (fixed,)
         if values == (True, False):
             return []

@@ -34,6 +34,10 @@ def _split(length, /, **parts):
         raise ValueError(f"a dimension of length {length} does not split into {parts}")
     return [length // known if size is None else size for size in parts.values()]
 
+def _nan_if_infinite(value):
+    """Dividing by a sum of squares that has overflowed must not give zeros in silence."""
+    return value + value * 0
+
 def _check_shape(name, array, shape):
     if array is not None and array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, not {tuple(array.shape)}")
@@ -59,19 +63,30 @@ class Module:
         public.claim([*signature.inputs, *signature.switches, *signature.floats, *sizes])
         # A parameter keeps its name even if that hides a builtin; a local variable does not.
         self.namer = public.scope(dir(builtins))
+        # A value or a gradient may have the name of one of these, and is something else.
+        self.options = {
+            name: self.namer.forget(name)
+            for name in (*signature.switches, *sizes)
+            if name not in (*signature.inputs, *signature.floats)
+        }
         self.inputs = [self.namer[name] for name in signature.inputs]
         self.floats = [self.namer[name] for name in signature.floats]
-        self.static = [*(self.namer[name] for name in (*signature.switches, *sizes)), "layout"]
+        self.static = [*map(self.parameter, (*signature.switches, *sizes)), "layout"]
         self.defaults = self._defaults(sizes)
         self.namer.claim([*layer.outputs, *layer.cotangents])
         self._own: dict[str, str] = {}
-        settings = [{self.namer[k]: v for k, v in each.items()} for each in layer.settings]
+        settings = [{self.parameter(k): v for k, v in each.items()} for each in layer.settings]
         self.switch_conditions = Conditions(settings, LOGIC)
         # The same, but with an abbreviation that each function defines.
         self.conditions = Conditions(settings, LOGIC)
         self.abbreviation = self._abbreviate()
-        self.axes = AxesClass(layer, self.namer, self.switch_conditions, self.own("axes"))
+        self.axes = AxesClass(
+            layer, self.namer, self.options, self.switch_conditions, self.own("axes")
+        )
         self.axes_arguments = self.axes.arguments([*self.inputs, *self.static])
+
+    def parameter(self, name: str) -> str:
+        return self.options.get(name) or self.namer[name]
 
     def own(self, name: str) -> str:
         """A variable of the emitted code's own, which gives way to the rule's parameters."""
@@ -89,7 +104,7 @@ class Module:
         defaults: dict[str, str | None] = {}
         for name in (*declared, *sizes):
             is_required = values.get(name) is None and name not in sizes
-            defaults[self.namer[name]] = None if is_required else value_text(values.get(name))
+            defaults[self.parameter(name)] = None if is_required else value_text(values.get(name))
         return defaults | {"layout": value_text(values.get("layout"))}
 
     def _abbreviate(self) -> list[str]:
@@ -125,6 +140,7 @@ class Module:
         arrays = [
             f'  {self.namer[name]}: "{ascii_text(str(each.pattern))}"'
             + f", {each.role}" * (each.role != "data")
+            + ", or what broadcasts to that" * each.broadcasts
             + " or None" * self.layer.is_optional(name)
             for name, each in inputs.items()
         ]

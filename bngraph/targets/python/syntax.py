@@ -1,13 +1,13 @@
 """Python's literals, statements and docstrings, as text."""
 
 import math
-import textwrap
+import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 from bngraph.codegen.blocks import Block, Statement
 from bngraph.codegen.conditions import Logic
-from bngraph.codegen.names import ascii_text, prose
+from bngraph.codegen.names import prose
 from bngraph.codegen.printing import literal
 from bngraph.codegen.wrapping import PYTHON_WIDTH, indented
 from bngraph.graph.signature import SwitchValue
@@ -77,10 +77,9 @@ def guarded(test: str, lines: Sequence[str]) -> list[str]:
 
 def refusal(test: str, message: str) -> list[str]:
     """A long message is cut into pieces that fit on a line each."""
-    text = ascii_text(message)
-    if len(value_text(text)) <= TEXT_WIDTH - len(INDENT):
-        return guarded(test, [f"raise ValueError({value_text(text)})"])
-    pieces = map(value_text, textwrap.wrap(text, 72, drop_whitespace=False))
+    if len(value_text(message)) <= TEXT_WIDTH - len(INDENT):
+        return guarded(test, [f"raise ValueError({value_text(message)})"])
+    pieces = map(value_text, re.findall(r"(?s).{1,72}(?:\s|\Z)|.{72}", message))
     return guarded(test, ["raise ValueError(", *indented(pieces), ")"])
 
 

@@ -32,6 +32,10 @@ def batch_norm(
 
     Under jax.jit, training and layout must be static.
     """
+    inputs = x, scale, bias, running_mean, running_var
+    x = _varying(x, inputs)
+    scale = _varying(scale, inputs)
+    bias = _varying(bias, inputs)
     return _layer((training, layout), x, scale, bias, running_mean, running_var, eps, momentum)
 
 
@@ -71,22 +75,32 @@ def batch_norm_forward(
         new_running_mean = old_running_mean + momentum * (mean - old_running_mean)
     else:
         mean = old_running_mean
-    centered = x - mean
+    rough = x - mean
     if training:
+        centered = rough - rough.mean(axes.over_n_rest, keepdims=True)
         var = (centered**2).mean(axes.over_n_rest, keepdims=True)
         new_running_var = old_running_var + momentum * (
             var * axes.count / (axes.count - 1) - old_running_var
         )
     else:
         var = old_running_var
-    inv_std = jax.lax.rsqrt(var + eps)
-    y = centered * inv_std * scale + bias
+    term = var + eps
+    if training:
+        inv_std = jax.lax.rsqrt(_nan_if_infinite(term))
+        y = centered * inv_std * scale + bias
+    else:
+        inv_std = jax.lax.rsqrt(term)
+        y = rough * inv_std * scale + bias
 
     y = y.astype(result_dtype)
     saved["mean"] = mean.reshape(axes.shape_c)
     saved["inv_std"] = inv_std.reshape(axes.shape_c)
 
     state = {"running_mean": running_mean, "running_var": running_var}
+    if training and axes.count > 0 and running_mean is not None:
+        _check_state("running_mean", running_mean)
+    if training and axes.count > 0 and running_var is not None:
+        _check_state("running_var", running_var)
     if training and axes.count > 0 and running_mean is not None:
         state["running_mean"] = new_running_mean.reshape(axes.shape_c).astype(running_mean.dtype)
     if training and axes.count > 0 and running_var is not None:
@@ -123,16 +137,18 @@ def batch_norm_backward(dy, x, scale, bias, mean, inv_std, *, training=True, lay
     mean = mean.reshape(axes.per_c).astype(dtype)
     inv_std = inv_std.reshape(axes.per_c).astype(dtype)
     scale_inv_std = scale * inv_std
-    centered = x - mean
-    sum_dy_xc = (dy * centered).sum(axes.over_n_rest, keepdims=True)
+    rough = x - mean
     sum_dy = dy.sum(axes.over_n_rest, keepdims=True)
-    dscale = sum_dy_xc * inv_std
     dbias = sum_dy
     if training:
+        centered = rough - rough.mean(axes.over_n_rest, keepdims=True)
+        sum_dy_xc = (dy * centered).sum(axes.over_n_rest, keepdims=True)
         k1 = sum_dy_xc * inv_std**2 / axes.count
         dx = scale_inv_std * (dy - k1 * centered - sum_dy / axes.count)
+        dscale = sum_dy_xc * inv_std
     else:
         dx = dy * scale_inv_std
+        dscale = (dy * rough).sum(axes.over_n_rest, keepdims=True) * inv_std
     return _like_inputs((dx, dscale, dbias), inputs)
 
 
@@ -213,6 +229,30 @@ def _like_inputs(grads, inputs):
         None if array is None else grad.reshape(array.shape).astype(array.dtype)
         for grad, array in zip(grads, inputs, strict=True)
     )
+
+
+def _check_state(name, state):
+    if not jnp.issubdtype(state.dtype, jnp.floating):
+        raise TypeError(f"{name} must be a floating-point array, not {state.dtype}")
+
+
+def _varying(array, others):
+    """Under shard_map, this has a replicated input's gradient summed over the devices."""
+
+    def mesh_axes(each):
+        kind = jax.typeof(each)
+        return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+
+    if array is None:
+        return None
+    axes = {axis for other in others if other is not None for axis in mesh_axes(other)}
+    missing = tuple(sorted(axes - mesh_axes(array)))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def _nan_if_infinite(value):
+    """Dividing by a sum of squares that has overflowed must not give zeros in silence."""
+    return value + value * 0
 
 
 def _check_shape(name, array, shape):

@@ -78,21 +78,31 @@ def batch_norm_forward(
         new_running_mean = old_running_mean + momentum * (mean - old_running_mean)
     else:
         mean = old_running_mean
-    centered = x - mean
+    rough = x - mean
     if training:
+        centered = rough - rough.mean(axes.over_n_rest, keepdim=True)
         var = (centered**2).mean(axes.over_n_rest, keepdim=True)
         new_running_var = old_running_var + momentum * (
             var * axes.count / (axes.count - 1) - old_running_var
         )
     else:
         var = old_running_var
-    inv_std = torch.rsqrt(var + eps)
-    y = centered * inv_std * scale + bias
+    term = var + eps
+    if training:
+        inv_std = torch.rsqrt(_nan_if_infinite(term))
+        y = centered * inv_std * scale + bias
+    else:
+        inv_std = torch.rsqrt(term)
+        y = rough * inv_std * scale + bias
 
     y = y.to(result_dtype)
     saved["mean"] = mean.reshape(axes.shape_c)
     saved["inv_std"] = inv_std.reshape(axes.shape_c)
 
+    if training and axes.count > 0 and running_mean is not None:
+        _check_state("running_mean", running_mean)
+    if training and axes.count > 0 and running_var is not None:
+        _check_state("running_var", running_var)
     if training and axes.count > 0 and running_mean is not None:
         _update(running_mean, new_running_mean.reshape(axes.shape_c))
     if training and axes.count > 0 and running_var is not None:
@@ -132,7 +142,9 @@ def batch_norm_backward(
     mean = mean.reshape(axes.per_c).to(dtype)
     inv_std = inv_std.reshape(axes.per_c).to(dtype)
     if needs_dscale or (needs_dx and training):
-        centered = x - mean
+        rough = x - mean
+    if (needs_dx and training) or (needs_dscale and training):
+        centered = rough - rough.mean(axes.over_n_rest, keepdim=True)
         sum_dy_xc = (dy * centered).sum(axes.over_n_rest, keepdim=True)
     if needs_dbias or (needs_dx and training):
         sum_dy = dy.sum(axes.over_n_rest, keepdim=True)
@@ -147,7 +159,10 @@ def batch_norm_backward(
         else:
             dx = dy * scale_inv_std
     if needs_dscale:
-        dscale = sum_dy_xc * inv_std
+        if training:
+            dscale = sum_dy_xc * inv_std
+        else:
+            dscale = (dy * rough).sum(axes.over_n_rest, keepdim=True) * inv_std
     if needs_dbias:
         dbias = sum_dy
     return _like_inputs((dx, dscale, dbias), inputs)
@@ -176,8 +191,9 @@ def _jvp(x_dot, scale_dot, bias_dot, x, scale, bias, mean, inv_std, *, training=
     mean = mean.reshape(axes.per_c).to(dtype)
     inv_std = inv_std.reshape(axes.per_c).to(dtype)
     k1 = scale * inv_std
-    centered = x - mean
+    rough = x - mean
     if training:
+        centered = rough - rough.mean(axes.over_n_rest, keepdim=True)
         k2 = inv_std * (
             scale_dot
             - (x_dot * centered).sum(axes.over_n_rest, keepdim=True) * inv_std * k1 / axes.count
@@ -185,7 +201,7 @@ def _jvp(x_dot, scale_dot, bias_dot, x, scale, bias, mean, inv_std, *, training=
         k3 = bias_dot - x_dot.sum(axes.over_n_rest, keepdim=True) * k1 / axes.count
         y_dot = k1 * x_dot + k2 * centered + k3
     else:
-        y_dot = k1 * x_dot + scale_dot * inv_std * centered + bias_dot
+        y_dot = k1 * x_dot + scale_dot * inv_std * rough + bias_dot
     y_dot = y_dot.to(result_dtype)
     return y_dot
 
@@ -288,6 +304,13 @@ def _like_inputs(grads, inputs):
     )
 
 
+def _check_state(name, state):
+    if not state.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor, not {state.dtype}")
+    if any(state.stride(dim) == 0 and state.size(dim) > 1 for dim in range(state.ndim)):
+        raise ValueError(f"{name} is updated in place, so it must not be expanded")
+
+
 def _copy(state):
     return None if state is None else state.detach().clone()
 
@@ -304,6 +327,11 @@ def _update(state, value):
             raise ValueError("under vmap, state must be batched too, or be None")
         with torch._C._DisableFuncTorch():
             state.detach().copy_(value)
+
+
+def _nan_if_infinite(value):
+    """Dividing by a sum of squares that has overflowed must not give zeros in silence."""
+    return value + value * 0
 
 
 def _check_shape(name, array, shape):

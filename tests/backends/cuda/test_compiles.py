@@ -38,7 +38,7 @@ def assert_no_spills(plans, major, arch):
 
 def plans_of(rule, options, shape, dtype, arch):
     op = bg.compile(rule, **options)
-    forms = input_forms(op.trace, op.options, {"x": shape}, dtype)
+    forms = input_forms(op.trace, op.options, {rule.signature.first.name: shape}, dtype)
     return plan_passes(Setting(op.trace, op.options, forms), partial(plan_call, device=CARDS[arch]))
 
 

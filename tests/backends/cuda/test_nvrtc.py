@@ -97,7 +97,7 @@ def test_an_entry_under_another_key_is_a_miss(folder):
 @pytest.mark.parametrize("obstacle", ["a file", "read-only", "no rename", "no home"])
 def test_a_cache_that_cannot_be_written_is_harmless(folder, monkeypatch, obstacle):
     def raising(error):
-        def refuse(*_):
+        def refuse(*_, **__):
             raise error
 
         return refuse
@@ -110,7 +110,7 @@ def test_a_cache_that_cannot_be_written_is_harmless(folder, monkeypatch, obstacl
         monkeypatch.setattr(Path, "home", raising(RuntimeError))
         assert cache_folder() is None
     else:  # root may write to any folder, so permissions alone would test nothing
-        step = "write_bytes" if obstacle == "read-only" else "replace"
+        step = "open" if obstacle == "read-only" else "replace"
         monkeypatch.setattr(Path, step, raising(PermissionError))
     assert find_nvrtc().cached_images([SMALL], 90)[0].startswith(b"\x7fELF")
     assert not list(folder.glob("*/*"))

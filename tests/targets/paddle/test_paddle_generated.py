@@ -9,13 +9,14 @@ import yaml
 import bngraph as bg
 from bngraph import rules
 from tests import references
+from tests.references import NORMS
 from tests.targets import own_rules
 from tests.targets.emitted import assert_close
 from tests.targets.own_rules import CALLS, Call
 from tests.targets.paddle.compiled import ROUTES, check_operator, compile_all
 
 BUILT_IN = ("batch_norm", "layer_norm", "group_norm", "instance_norm", "softmax")
-SHIPPED = [getattr(rules, name) for name in rules.__all__ if name not in BUILT_IN]
+SHIPPED = [getattr(rules, name) for name in NORMS if name not in BUILT_IN]
 OWN = list(dict.fromkeys(call.rule for call in CALLS))
 
 
