@@ -56,12 +56,12 @@ def _harmless_divisors(roots: Sequence[Node], opaque: Container[Node]) -> Node:
         factor
         for factor in factors
         if known[factor] is Sign.POSITIVE
-        or _counts_maxima(factor)
+        or counts_maxima(factor)
         or (factor in opaque and not factor.boolean)
     )
 
 
-def _counts_maxima(node: Node) -> bool:
+def counts_maxima(node: Node) -> bool:
     if node.op != "sum" or node.args[0].op != "eq":
         return False
     value, largest = node.args[0].args

@@ -6,15 +6,17 @@ import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any, Literal
 
 import numpy as np
 
 from bngraph.errors import BackendError
+from bngraph.frontends.tracing.surroundings import codes_in
 from bngraph.graph.evaluation import Array
 
 Strides = Literal["dense", "transposed", "channels last", "sliced", "stride 0"]
+UNUSUAL_STRIDES: tuple[Strides, ...] = ("transposed", "channels last", "sliced")
 _JUNK = 7.0
 _TORCH_WORDS = {
     "torch", "save_for_backward", "saved_tensors", "numel", "unsqueeze", "permute", "contiguous",
@@ -23,12 +25,17 @@ _TORCH_WORDS = {
 
 
 @dataclass(frozen=True)
-class Storage:
-    """How arguments lie in memory. Those not in `strides` are dense."""
+class Handover:
+    """How a function is given its arguments. Those not in `strides` are dense."""
 
     dtype: str = "float64"
     device: str = "cpu"
     strides: Mapping[str, Strides] = field(default_factory=dict)
+    # The arguments that have another dtype than `dtype`.
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+    # By the reference's names: the inputs that need no gradient, and those that are `None`.
+    frozen: frozenset[str] = frozenset()
+    absent: frozenset[str] = frozenset()
 
 
 def numpy_type(dtype: str) -> Any:
@@ -37,12 +44,13 @@ def numpy_type(dtype: str) -> Any:
 
 def rounded(array: Array, dtype: str) -> Array:
     with np.errstate(over="ignore"):
-        return array if array.dtype == bool else array.astype(numpy_type(dtype)).astype(np.float64)
+        return array.astype(numpy_type(dtype)).astype(float) if array.dtype.kind == "f" else array
 
 
 def _element_strides(shape: tuple[int, ...], kind: Strides) -> list[int]:
     positions = list(range(len(shape)))
-    order = {"transposed": positions[::-1], "channels last": [0, *positions[2:], 1]}
+    last = [*positions[:1], *positions[2:], *positions[1:2]]
+    order = {"transposed": positions[::-1], "channels last": last}
     strides, step = [0] * len(shape), 2 if kind == "sliced" else 1
     for position in reversed(order.get(kind, positions)):
         strides[position] = 0 if kind == "stride 0" and position == 0 else step
@@ -54,7 +62,7 @@ def to_library(array: Array, library: str, dtype: str, device: str, kind: Stride
     """Gaps in memory hold junk, and a kernel that ignores the strides stays inside the buffer."""
     strides = _element_strides(array.shape, kind)
     span = 1 + sum((length - 1) * step for length, step in zip(array.shape, strides, strict=True))
-    dtype = "bool" if array.dtype == bool else dtype
+    dtype = dtype if array.dtype.kind == "f" else array.dtype.name
     memory = np.full(max(span, math.prod(array.shape)), _JUNK, array.dtype)
     _strided(np, memory, array.shape, strides)[...] = array
     if library == "torch":
@@ -119,14 +127,7 @@ def _unwrapped(function: Any) -> Any:
 def names_used(function: Any) -> list[str]:
     """The globals and attributes that a function's code mentions."""
     code = getattr(_unwrapped(function), "__code__", None)
-    return list(_names_in(code)) if code else []
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+    return [name for each in codes_in(code) for name in each.co_names] if code else []
 
 
 def check_device(library: str, device: str) -> None:

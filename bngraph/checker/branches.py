@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from bngraph.checker.arrays import Storage
+from bngraph.checker.arrays import Handover
 from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Candidate
 from bngraph.checker.proof import Branch, Proof, prove_path
@@ -16,7 +16,7 @@ from bngraph.checker.samples import Recipe, draw, usual_sizes
 from bngraph.frontends.axes import Sizes
 from bngraph.frontends.traces import Traced, Untraceable
 
-_MOST_BRANCHES = 16
+_MOST_BRANCHES = 40
 _MOST_ELEMENTS = 2_000_000
 
 
@@ -24,9 +24,9 @@ def first_trace(candidate: Candidate) -> Traced:
     """For all sizes if that can be done, or else at those that options fix."""
     reference = candidate.reference
     try:
-        return candidate.trace(usual_sizes(reference), {})
+        return candidate.trace(usual_sizes(reference), reference.short_axes)
     except Untraceable:
-        if not reference.fixed_sizes or reference.untraced:
+        if reference.fixed_sizes == reference.short_axes or reference.untraced:
             raise
     return candidate.trace(usual_sizes(reference), reference.fixed_sizes)
 
@@ -35,7 +35,8 @@ def prove(candidate: Candidate, traced: Traced) -> Proof:
     pinned = traced.pinned
     proof = prove_path(candidate.reference, traced)
     for name in proof.conditions:
-        proof.require(name, (f"{axis} == {length}" for axis, length in pinned.items()))
+        chosen = [axis for axis in pinned if axis not in candidate.reference.short_axes]
+        proof.require(name, (f"{axis} == {pinned[axis]}" for axis in chosen))
     pending, explored = [traced.guards], set[tuple[Any, ...]]()
     for guards in pending:
         for position, guard in enumerate(guards):
@@ -66,10 +67,17 @@ def _explore(
     runnable = math.prod(sizes.values()) <= _MOST_ELEMENTS
     general = None if ones else other.traced
     proof.branches.append(Branch(guard_text(path[-1]), sizes if runnable else None, general))
+    proof.overwritten += other.overwritten
+    if runnable:
+        unproved = (each for each in other.departures if not each.is_proved)
+        proof.departures += [
+            each._replace(sizes=sizes, traced=None if ones else each.traced) for each in unproved
+        ]
+    is_forwards = any(~guard in reference.guards for guard in path)
     for name in names:
         if name in other.conditions:
-            proof.require(name, [] if ones else other.conditions[name])
-        elif runnable and (ones or isinstance(path[-1], sympy.Eq)):
+            proof.require(name, other.conditions[name])
+        elif is_forwards or (runnable and (ones or isinstance(path[-1], sympy.Eq))):
             proof.require(name, [guard_text(~path[-1])])
         else:
             proof.give_up([name], f"where {guard_text(path[-1])}: {other.obstacles[name]}")
@@ -77,7 +85,7 @@ def _explore(
         return []
     # An axis of length one is gone from the trace, and its guards with it.
     met = other.traced.guards
-    return [[*path, *(guard for guard in met if guard not in path)] if ones else met]
+    return [[*path, *(guard for guard in met if guard not in path)] if ones else list(met)]
 
 
 def _prove_at(candidate: Candidate, sizes: Sizes, pinned: Sizes) -> Proof:
@@ -98,7 +106,7 @@ def _forced_to_one(guard: Any) -> dict[str, int]:
 def _refuses(candidate: Candidate, sizes: Sizes) -> bool:
     try:
         if math.prod(sizes.values()) <= _MOST_ELEMENTS:
-            candidate.run(draw(candidate.reference, sizes, Recipe()), Storage())
+            candidate.run(draw(candidate.reference, sizes, Recipe()), Handover())
     except CallError:
         return True
     return False

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import random
 import signal
 import sys
 import threading
@@ -14,7 +15,8 @@ import numpy as np
 
 from bngraph.errors import Error
 from bngraph.frontends.traces import Site
-from bngraph.frontends.tracing.stand_ins import user_namespaces
+from bngraph.frontends.tracing.surroundings import user_namespaces
+from bngraph.frontends.tracing.tracer import ONE_AT_A_TIME
 
 # Long enough for a kernel to be compiled and tuned at its first call.
 SECONDS_PER_CALL = {"cpu": 30.0, "cuda": 600.0}
@@ -42,6 +44,7 @@ def guarded(name: str, functions: Iterable[Any], device: str, shape: object) -> 
     seconds = SECONDS_PER_CALL[device.partition(":")[0]]
     try:
         with (
+            ONE_AT_A_TIME,
             warnings.catch_warnings(action="ignore"),
             np.errstate(all="ignore"),
             contextlib.redirect_stdout(sys.stderr),
@@ -59,6 +62,25 @@ def guarded(name: str, functions: Iterable[Any], device: str, shape: object) -> 
         line = (frames[0].lineno or 0) if frames else 0
         cause = f"{type(error).__name__}: {error}"
         raise CallError(f"{name} raised at shape {shape}{site}: {cause}", line) from error
+
+
+@contextlib.contextmanager
+def repeatable() -> Iterator[None]:
+    """Seeds the libraries' own generators, so that a forward with dropout is one function."""
+    torch = sys.modules.get("torch")
+    generator = torch.default_generator if torch else None
+    saved = random.getstate(), np.random.get_state(), generator and generator.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    if generator:
+        generator.manual_seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(saved[0])
+        np.random.set_state(saved[1])
+        if generator:
+            generator.set_state(saved[2])
 
 
 @contextlib.contextmanager

@@ -1,13 +1,16 @@
-"""What a function does besides returning: the inputs and the state that it writes."""
+"""What a function does besides giving gradients: what it writes, and what its forward gives."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from bngraph.checker.report import Counterexample
 from bngraph.checker.samples import Recipe
 from bngraph.checker.shrinking import tiny
 from bngraph.checker.trials import Tester, Trial
+from bngraph.frontends.axes import to_dims
 
 
 def _writes(name: str, trial: Trial | None) -> bool:
@@ -21,10 +24,18 @@ class Effects:
     state: dict[str, tuple[Tester, Trial]] = field(default_factory=dict)
     inputs: dict[str, None] = field(default_factory=dict)
     found: dict[str, tuple[Tester, Trial]] = field(default_factory=dict)
+    # A trial in which the forward's results are not the rule's.
+    forward: tuple[Tester, Trial] | None = None
+
+    @property
+    def refute(self) -> bool:
+        return bool(self.state or self.found or self.forward)
 
     def record(self, tester: Tester, trial: Trial) -> None:
         if not self.found:
             self.found = dict.fromkeys(trial.run.faults, (tester, trial))
+        if trial.wrong_outputs and not self.forward:
+            self.forward = tester, trial
         candidate = tester.candidate
         state = [source.node for source in candidate.reference.having("state").values()]
         for name in trial.run.overwritten:
@@ -43,10 +54,22 @@ class Effects:
             small = tiny(tester, Recipe(), partial(_writes, name)) or trial
             before, after = small.run.arguments[name], small.run.overwritten[name]
             return [*sentences, *self.found], tester.example(small, name, before, after)
+        if self.forward:
+            return self._wrong_forward(*self.forward)
         for tester, trial in self.found.values():
             example = tester.counterexample(trial, next(iter(trial.expected)))
             return list(self.found), example
         return [], None
+
+    def _wrong_forward(self, tester: Tester, trial: Trial) -> tuple[list[str], Counterexample]:
+        recipe = Recipe(trial.condition)
+        small = tiny(tester, recipe, lambda each: bool(each and each.wrong_outputs)) or trial
+        name, pair = next(iter(small.wrong_outputs.items()))
+        dims, sizes = small.sample.reference.sources[name].dims, small.sample.sizes
+        expected, actual = (to_dims(np.array(a, ndmin=len(sizes)), dims, sizes) for a in pair)
+        where = f" where {trial.condition}" * bool(trial.condition)
+        sentence = f"its forward is not the rule's: {name[1:]} is wrong{where}"
+        return [sentence, *self.found], tester.example(small, name[1:], expected, actual)
 
     def warnings(self) -> Iterator[str]:
         for name in self.inputs:

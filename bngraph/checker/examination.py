@@ -1,5 +1,6 @@
 """Examines a function at one rank: tries to prove it, tries to refute it, and reports."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -7,20 +8,26 @@ from typing import Any
 
 from bngraph.checker.branches import first_trace, prove
 from bngraph.checker.candidates import Candidate
+from bngraph.checker.departures import ALWAYS_TRIED, handovers
 from bngraph.checker.diagnosis.explanation import Explanation
 from bngraph.checker.effects import Effects
-from bngraph.checker.proof import OPEN, Proof
+from bngraph.checker.function import Function
+from bngraph.checker.proof import OPEN, Departure, Proof
 from bngraph.checker.reference import Reference
 from bngraph.checker.report import OutputReport, Report, Verdict
 from bngraph.checker.samples import TINY, Recipe, is_eps_like, usual_sizes
 from bngraph.checker.selection import Start
 from bngraph.checker.shrinking import Failure, shrink
 from bngraph.checker.trials import UNITS, Tester, Trial
+from bngraph.errors import Error
 from bngraph.frontends.axes import Sizes, exact
-from bngraph.frontends.traces import Traced, Untraceable
+from bngraph.frontends.traces import Step, Traced, Untraceable
+from bngraph.frontends.tracing.surroundings import integers_in
+from bngraph.frontends.tracing.tracer import LONGEST_LOOP
+from bngraph.frontends.tracing.watching import site_of
 from bngraph.graph.node import walk
 
-_LONG = 1031
+_LONG, _MANY_ELEMENTS = 1031, 2000
 _LARGE_MEAN = 1000.0
 _TOLERABLE_ERROR = 2e-3
 
@@ -37,19 +44,31 @@ class Examination:
 
     @property
     def refuted(self) -> bool:
-        return bool(self.failures or self.effects.found)
+        return bool(self.failures) or self.effects.refute
 
     def record(self, tester: Tester, recipe: Recipe, trial: Trial, *, strict: bool) -> None:
         """Unless `strict`, NaN is no refutation: the sample may be outside the formula's domain."""
-        self.samples += 1
+        self.samples += trial.is_judged
         self.effects.record(tester, trial)
-        for name in trial.excess:
-            if trial.differs(name) or (strict and name in trial.undefined):
-                self.failures.setdefault(name, Failure(tester, recipe, trial))
+        for name in (each for each in trial.excess if each not in self.failures):
+            differs = trial.differs(name) and not self._is_rounding(tester, trial, name)
+            if differs or (strict and name in trial.undefined):
+                self.failures[name] = Failure(tester, recipe, trial)
             elif name in trial.undefined and recipe.zeros and not self.proof.conditions.get(name):
                 self.warnings.append(f"d{name} is NaN or infinite where {recipe.condition}")
 
+    def _is_rounding(self, tester: Tester, trial: Trial, name: str) -> bool:
+        """A graph tells how much its code may round. Other code has to show it."""
+        return not tester.graphs and tester.is_rounding(trial, name)
+
+    def attempt(self, tester: Tester, sizes: Sizes, recipe: Recipe, *, strict: bool) -> None:
+        is_open = len(self.failures) < len(self.first.excess)
+        if is_open and (trial := tester.attempt(sizes, recipe)):
+            self.record(tester, recipe, trial, strict=strict)
+
     def report(self) -> Report:
+        if not self.samples and not self.refuted:
+            raise Error("no sample was found at which the true gradient is defined and finite")
         explanation = self._explanation()
         outputs = {f"d{name}": self._output(name, explanation) for name in self.first.excess}
         faults, example = self.effects.faults()
@@ -83,7 +102,7 @@ class Examination:
         names = [name for name in self.proof.conditions if name not in self.failures]
         reference = self.tester.candidate.reference
         single = replace(
-            self.tester, graphs={}, storage=replace(self.tester.storage, dtype="float32")
+            self.tester, graphs={}, handover=replace(self.tester.handover, dtype="float32")
         )
         recipes = [Recipe(seed=3), Recipe(seed=3, mean=_LARGE_MEAN)] if names else []
         trials = [single.attempt(usual_sizes(reference), recipe) for recipe in recipes]
@@ -114,38 +133,75 @@ def examine(start: Start, given_options: Collection[str]) -> Examination:
     else:
         candidate = holding_floats(candidate, traced, given_options)
         proof = prove(candidate, traced)
-    tester = replace(start.tester, candidate=candidate)
-    if proof.traced:
-        half = proof.traced.uses_half
-        tester = replace(
-            tester, graphs=proof.traced.gradients, unit=UNITS["bfloat16"] if half else tester.unit
-        )
+    tester = replace(start.tester, candidate=candidate).given(proof.traced)
     first = tester.test(tester.draw(start.first.sample.sizes, Recipe()))
-    tester = tester if proof.traced else tester.calibrated(first, ["float16", "bfloat16"])
+    if not proof.traced:
+        tester = tester.calibrated(first, ["float16", "bfloat16"])
+        first = tester.test(first.sample)
     examination = Examination(tester, first, proof, warnings=list(_literal_notes(candidate)))
+    examination.record(tester, Recipe(), first, strict=True)
     for sizes, recipe, strict in _cases(tester, proof):
-        if trial := tester.attempt(sizes, recipe):
-            examination.record(tester, recipe, trial, strict=strict)
+        examination.attempt(tester, sizes, recipe, strict=strict)
     for probe in candidate.probes():
-        strided = replace(tester, storage=replace(tester.storage, strides=probe.strides))
+        strided = replace(tester, handover=replace(tester.handover, strides=probe.strides))
         recipe = Recipe(probe.condition, seed=2, vary_floats=True)
-        if trial := strided.attempt({**first.sample.sizes, **probe.sizes}, recipe):
-            examination.record(strided, recipe, trial, strict=True)
+        examination.attempt(strided, {**first.sample.sizes, **probe.sizes}, recipe, strict=True)
+    if isinstance(candidate, Function):
+        _depart(examination, candidate)
+    for sizes, recipe in _further_cases(tester, proof):
+        examination.attempt(tester, sizes, recipe, strict=False)
+    state = [source.node for source in candidate.reference.having("state").values()]
+    for name in proof.overwritten:
+        if candidate.takes[name].node not in state:
+            examination.effects.inputs[name] = None
+        elif name not in examination.effects.state:
+            proof.give_up(candidate.returns, f"on some calls the backward writes the state {name}")
     return examination
+
+
+def _depart(examination: Examination, function: Function) -> None:
+    """Makes real calls in other circumstances, and checks that they run only what was traced."""
+    proof, tester, usual = examination.proof, examination.tester, examination.first.sample.sizes
+    reference, traced, steps = function.reference, proof.traced, set[Step]()
+    unasked = [*ALWAYS_TRIED, *([each] for each in function.usual_departures() if not traced)]
+    departures = [Departure(frozenset(each), reference, traced, True) for each in unasked]
+    departures += [d for d in proof.departures if not d.is_proved or len(d.circumstances) == 1]
+    # Where some way was not followed to its end, a real call may go further.
+    is_complete = all(isinstance(each.traced, Traced) for each in proof.departures)
+    if proof.conditions:
+        replace(tester, candidate=replace(function, steps=steps)).test(examination.first.sample)
+    tried = set[tuple[str, object]]()
+    for each in departures:
+        watched = steps if proof.conditions and is_complete and not each.sizes else None
+        candidate = replace(function, reference=each.reference, steps=watched)
+        calls = itertools.islice(
+            handovers(candidate, each.circumstances), 1 if each.is_proved else None
+        )
+        for handover, condition in calls:
+            key = condition, (each.reference, str(each.sizes))
+            if key not in tried:
+                tried.add(key)
+                other = replace(tester, candidate=candidate).given(each.traced, handover)
+                recipe = Recipe(condition, seed=2, vary_floats=True)
+                examination.attempt(other, each.sizes or usual, recipe, strict=False)
+    if traced and (unseen := steps.difference(traced.steps)):
+        site = min(map(site_of, unseen))
+        proof.give_up(function.returns, f"real arrays go another way than symbolic ones in {site}")
 
 
 def holding_floats(candidate: Candidate, traced: Traced | None, given: Collection[str]) -> Any:
     """A float that the function does not take may be written into it, so it is not varied."""
     reference, fixed = candidate.reference, {}
     taken = [value.node for value in candidate.takes.values()]
-    nodes = walk(traced.gradients.values()) if traced else []
+    nodes = walk([*traced.gradients.values(), *(y.node for y in traced.outputs)]) if traced else []
     literals = {abs(node.attr) for node in nodes if node.op == "const"}
     added = (arg for node in nodes if node.op == "add" for arg in node.args if arg.op == "const")
     small = sorted(float(arg.attr) for arg in added if 0 < arg.attr <= TINY)
     for name, source in reference.having("float").items():
         if source.node in taken:
             continue
-        if traced is None or name in given or exact(abs(source.nominal)) in literals:
+        is_off = source.nominal == 0
+        if traced is None or is_off or name in given or exact(abs(source.nominal)) in literals:
             fixed[name] = source.nominal
         elif small and is_eps_like(source) and source.node in walk(reference.gradients.values()):
             fixed[name] = small[-1]
@@ -177,23 +233,42 @@ def _cases(tester: Tester, proof: Proof) -> Iterator[tuple[Sizes, Recipe, bool]]
     reference = tester.candidate.reference
     usual = usual_sizes(reference)
     yield usual, Recipe(seed=1, vary_floats=True), True
-    yield usual, Recipe(), True
     yield usual_sizes(reference, 1), Recipe(seed=2, vary_floats=True), True
     for condition, sizes, _ in proof.branches:
         if sizes:
             yield sizes, Recipe(condition, seed=2, vary_floats=True), False
     free = [axis for axis in usual if axis not in reference.fixed_sizes]
     yield from (({**usual, a: 1}, Recipe(seed=4, vary_floats=True), False) for a in free)
-    looped = proof.traced is None or proof.traced.loops
-    for axis in free if looped and tester.unit == UNITS["float32"] else ():
-        short = {other: 2 if other in free else length for other, length in usual.items()}
-        yield {**short, axis: _LONG}, Recipe(seed=6, marked=axis), False
+
+
+def _further_cases(tester: Tester, proof: Proof) -> Iterator[tuple[Sizes, Recipe]]:
+    """Large sizes; and for what is not proved, unusual values."""
+    reference = tester.candidate.reference
+    usual = usual_sizes(reference)
+    free = [axis for axis in usual if axis not in reference.fixed_sizes]
+    looped = proof.traced is None or proof.traced.loops or proof.obstacles
+    short = {other: 2 if other in free else length for other, length in usual.items()}
+    if tester.unit == UNITS["float32"] and looped:
+        for length, axis in itertools.product(_long_lengths(tester.candidate), free):
+            yield {**short, axis: length}, Recipe(seed=6, marked=axis)
+    elif tester.unit == UNITS["float32"] and free:
+        each = round(_MANY_ELEMENTS ** (1 / len(free)))
+        yield {**usual, **{a: each + i for i, a in enumerate(free)}}, Recipe(seed=6)
     if proof.obstacles:
-        yield from ((usual, recipe, False) for recipe in _unusual_values(tester))
+        yield from ((usual, recipe) for recipe in _unusual_values(tester))
+
+
+def _long_lengths(candidate: Candidate) -> list[int]:
+    """Past the usual blocks, and past the largest number in the code that can be run."""
+    numbers = integers_in(candidate.subject.functions) if isinstance(candidate, Function) else ()
+    past = [number + 7 for number in numbers if _LONG <= number <= LONGEST_LOOP]
+    return [_LONG, *sorted(past)[-1:]]
 
 
 def _unusual_values(tester: Tester) -> Iterator[Recipe]:
     reference = tester.candidate.reference
+    if reference.having("label"):
+        yield Recipe("some labels have their special value", special_labels=True)
     yield from zero_recipes(reference)
     yield from (Recipe(seed=seed, vary_floats=True, integers=True) for seed in range(3))
     if tester.unit > UNITS["float32"]:

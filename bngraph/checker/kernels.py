@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bngraph.checker.arrays import Strides
+from bngraph.checker.arrays import UNUSUAL_STRIDES, Strides
 from bngraph.checker.diagnosis.explanation import Explanation, symptom
 from bngraph.checker.examination import Examination, holding_floats, zero_recipes
 from bngraph.checker.proof import Proof
@@ -25,7 +25,7 @@ _LARGE_MEANS = {"float64": 1000.0, "float32": 1000.0, "float16": 30.0, "bfloat16
 _MOST_ELEMENTS = 500_000
 _LONG_SUM = 200
 _REPEATS = 4
-_STRIDES: tuple[Strides, ...] = ("transposed", "channels last", "sliced", "stride 0")
+_STRIDES: tuple[Strides, ...] = (*UNUSUAL_STRIDES, "stride 0")
 
 
 @dataclass
@@ -35,12 +35,11 @@ class KernelExamination(Examination):
 
     def run(self) -> None:
         tester, sizes = self.tester, _modest(self.first.sample.sizes)
-        self.record(tester, Recipe(), self.first, strict=True)
         self._repeat(self.first)
         self._try(tester, sizes, Recipe(seed=1, vary_floats=True))
         for other, recipe in _strided(tester):
             self._try(other, sizes, recipe)
-        mean = _LARGE_MEANS[tester.storage.dtype]
+        mean = _LARGE_MEANS[tester.handover.dtype]
         self._try(tester, sizes, Recipe(f"the input has a large mean ({mean:g})", mean=mean))
         for recipe in zero_recipes(tester.candidate.reference):
             self._try(tester, sizes, recipe)
@@ -51,10 +50,14 @@ class KernelExamination(Examination):
         for name in _summed_in_half(tester, trial):
             self.warnings.append(
                 f"d{name} loses accuracy in long sums, yet is right in float32: it seems to "
-                f"accumulate in {tester.storage.dtype}"
+                f"accumulate in {tester.handover.dtype}"
             )
             trial = replace(trial, excess={**trial.excess, name: 0.0})
         super().record(tester, recipe, trial, strict=strict)
+
+    def _is_rounding(self, tester: Tester, trial: Trial, name: str) -> bool:
+        """A kernel's dtype is known, and it has to be as accurate as that allows."""
+        return False
 
     def _explanation(self) -> Explanation:
         """A formula's mistake is easier to make out without the rounding of a half type."""
@@ -72,7 +75,7 @@ class KernelExamination(Examination):
         tester, recipe, longest = self.tester, Recipe(seed=6, marked=axis), None
         fixed = tester.candidate.reference.fixed_sizes
         short = {other: fixed.get(other, 3 - position % 2) for position, other in enumerate(sizes)}
-        for length in (*_LENGTHS, *[_BEYOND_GRID] * (tester.storage.device != "cpu")):
+        for length in (*_LENGTHS, *[_BEYOND_GRID] * (tester.handover.device != "cpu")):
             tries = [{**others, axis: length} for others in (short, sizes)]
             fitting = [tries[0], *(t for t in tries[1:] if math.prod(t.values()) <= _MOST_ELEMENTS)]
             if len(self.failures) < len(self.first.excess):
@@ -106,10 +109,10 @@ class KernelExamination(Examination):
             example = self.tester.counterexample(replace(trial, condition=condition), name)
             return OutputReport(Verdict.REFUTED, text, counterexample=example)
         if failure is None:
-            storage = self.tester.storage
+            dtype, device = self.tester.handover.dtype, self.tester.handover.device
             return OutputReport(
                 Verdict.TESTED,
-                f"in {storage.dtype} on {storage.device} it agrees with float64 on {self.samples} "
+                f"in {dtype} on {device} it agrees with float64 on {self.samples} "
                 "samples; an opaque kernel is tested, not traced, so there is no proof",
             )
         if explanation.probe.fails(name) and not failure.recipe.condition:
@@ -127,20 +130,22 @@ class KernelExamination(Examination):
 
     @property
     def refuted(self) -> bool:
-        return bool(self.failures or self.unsteady)
+        return super().refuted or bool(self.unsteady)
 
 
-def examine_kernel(start: Start) -> Examination:
+def examine_kernel(start: Start, *, thoroughly: bool) -> Examination:
     tester = replace(start.tester, candidate=holding_floats(start.tester.candidate, None, ()))
     examination = KernelExamination(tester, start.first, Proof())
-    examination.run()
+    examination.record(tester, Recipe(), start.first, strict=True)
+    if thoroughly:
+        examination.run()
     return examination
 
 
 def _in_float32(tester: Tester) -> Tester:
-    if not tester.storage.dtype.endswith("16"):
+    if not tester.handover.dtype.endswith("16"):
         return tester
-    return replace(tester, storage=replace(tester.storage, dtype="float32"))
+    return replace(tester, handover=replace(tester.handover, dtype="float32"))
 
 
 def _summed_in_half(tester: Tester, trial: Trial) -> list[str]:
@@ -193,7 +198,7 @@ def _strided(tester: Tester) -> Iterator[tuple[Tester, Recipe]]:
             if rank < {"transposed": 2, "channels last": 3}.get(kind, 1):
                 continue
             if kind != "stride 0" or len(repeated) == len(group):
-                storage = replace(tester.storage, strides=dict.fromkeys(group, kind))
+                handover = replace(tester.handover, strides=dict.fromkeys(group, kind))
                 state = (
                     "expanded, with stride 0"
                     if kind == "stride 0"
@@ -201,6 +206,6 @@ def _strided(tester: Tester) -> Iterator[tuple[Tester, Recipe]]:
                 )
                 condition = f"{' and '.join(group)} {'is' if len(group) == 1 else 'are'} {state}"
                 yield (
-                    replace(tester, storage=storage),
+                    replace(tester, handover=handover),
                     Recipe(condition, repeated=repeated * (kind == "stride 0")),
                 )

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from bngraph.checker import names
-from bngraph.checker.candidates import Candidate, Formula, Function
+from bngraph.checker.candidates import Candidate, Formula
 from bngraph.checker.formula import Reader, derived_names
+from bngraph.checker.function import Function
 from bngraph.checker.reference import Reference
 from bngraph.checker.request import Wiring
-from bngraph.checker.subjects import Backward
+from bngraph.checker.subjects import Backward, LayerObject, is_array, name_of
 from bngraph.errors import OptionError
 from bngraph.frontends.axes import Dim, Dims, Value, dims_text, flat
 from bngraph.graph.node import Node
@@ -73,16 +74,43 @@ def match_function(
             lengths[name] = reference.lengths[ours]
         else:
             node = Reader(reference, {}).expression(ours)
-            if node.op == "size":
-                lengths[name] = tuple(axis for axis in reference.axes if axis in node.attr)
+            if spanned := _spanned(node):
+                lengths[name] = tuple(axis for axis in reference.axes if axis in spanned)
             else:
                 natural = Value(node, natural_dims(node, reference))
                 takes[name] = reference.values.get(ours, natural)
     if subject.has_forward:
         takes |= {name: reference.values[name] for name in reference.having("cotangent")}
+        reference = _without_untaken(subject, reference, takes)
     order = _result_order(subject, reference, takes, wiring.returns)
     returns = {name: reference.sources[name].dims for name in order if name}
     return kind(reference, subject, "numpy", takes, lengths, constants, order, returns)
+
+
+def _spanned(node: Node) -> frozenset[str]:
+    """The axes of a product of different sizes; none for anything else."""
+    if node.op != "mul":
+        return node.attr if node.op == "size" else frozenset()
+    left, right = map(_spanned, node.args)
+    return left | right if left and right and left.isdisjoint(right) else frozenset()
+
+
+def _without_untaken(
+    subject: Backward, reference: Reference, takes: Mapping[str, Value]
+) -> Reference:
+    """A forward with no argument for a parameter is the rule's with that parameter left out."""
+    taken = {value.node for value in takes.values()}
+    read = reference.having("param", "state")
+    untaken = [n for n, s in read.items() if s.node in reference.forward and s.node not in taken]
+    if isinstance(subject, LayerObject) and untaken:
+        kept = {**vars(type(subject.layer)), **vars(subject.layer)}
+        if any(is_array(v) or v is None for n, v in kept.items() if not n.startswith("__")):
+            raise OptionError(
+                f"{name_of(subject.layer)} keeps its own parameters, so it cannot be given the "
+                f"rule's {' and '.join(untaken)}: make them arguments of its forward, or leave "
+                "out the rule and describe its inputs with --input"
+            )
+    return replace(reference, untaken=frozenset(n for n in untaken if read[n].role == "param"))
 
 
 def _meanings(subject: Backward, reference: Reference, wiring: Wiring) -> dict[str, str]:
@@ -100,6 +128,9 @@ def _meanings(subject: Backward, reference: Reference, wiring: Wiring) -> dict[s
         ours = wiring.bind.get(name) or names.meaning(
             name, [*known, "normalized_shape"], reference.having("cotangent")
         )
+        # A flag such as `save_output=False` is not the array that its name suggests.
+        if type(parameter.default) is bool and ours in reference.values and name not in wiring.bind:
+            continue
         if ours is not None:
             meanings[name] = ours
         elif parameter.default is inspect.Parameter.empty:

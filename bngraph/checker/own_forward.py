@@ -6,22 +6,21 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from bngraph.checker import names
-from bngraph.checker.arrays import Storage
-from bngraph.checker.branches import guard_holds, guard_text
+from bngraph.checker.arrays import Handover
+from bngraph.checker.assumptions import idle_floors
 from bngraph.checker.calling import CallError
-from bngraph.checker.candidates import Function
-from bngraph.checker.differences import finite_differences, forward_outputs
+from bngraph.checker.differences import forward_outputs, measuring
+from bngraph.checker.function import Function
 from bngraph.checker.matching import match_function, natural_dims
-from bngraph.checker.proof import idle_floors
 from bngraph.checker.reference import Reference, Role, Source, spelled_dims, spelled_sizes
 from bngraph.checker.request import Wiring
-from bngraph.checker.samples import Recipe, Sample, draw, usual_sizes
+from bngraph.checker.samples import Recipe, Sample, draw, inside_domain, usual_sizes
 from bngraph.checker.subjects import Backward
 from bngraph.errors import OptionError, RuleError
 from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, from_dims, shape_of
@@ -32,7 +31,7 @@ from bngraph.graph.patterns import Pattern, parse_pattern
 from bngraph.graph.signature import Declaration, Input
 from bngraph.graph.trace import unused_name
 
-_ROLES = ("data", "param", "state", "mask")
+_ROLES = ("data", "param", "state", "mask", "label")
 _STATE = re.compile("running|moving")
 _SPREAD = re.compile("var|std")
 _DEFAULT_EPS = 1e-5
@@ -110,7 +109,7 @@ class OwnForward:
                 inputs = {name: _split(each, axis, parts) for name, each in self.inputs.items()}
                 yield OwnForward(self.subject, inputs, self.options, self.wiring, self.kind)
 
-    def candidate(self, runs: Mapping[str, Dim], library: str, storage: Storage) -> Function:
+    def candidate(self, runs: Mapping[str, Dim], library: str, handover: Handover) -> Function:
         """Raises `CallError` if the forward does not run at this rank, on this library."""
         others = {name: value for name, value in self.options.items() if name not in self.axes}
         floats = {name: value for name, value in others.items() if isinstance(value, float)}
@@ -121,7 +120,7 @@ class OwnForward:
         if unused := bare.sources.keys() - {value.node.attr for value in forward.takes.values()}:
             takes = ", ".join(self.subject.parameters)
             raise OptionError(f"the forward has no argument {min(unused)!r}: it takes {takes}")
-        reference = _completed(forward, Storage(device=storage.device))
+        reference = _completed(forward, Handover(device=handover.device))
         return replace(match_function(self.subject, reference, wiring, self.kind), library=library)
 
     def _inputs_only(self, runs: Mapping[str, Dim], floats: Mapping[str, float]) -> Reference:
@@ -141,7 +140,7 @@ class OwnForward:
             seeds=(),
             lengths={name: runs.get(axis, (axis,)) for name, axis in self.axes.items()},
             fixed_sizes=spelled_sizes(self.lengths, runs),
-            judges_kinks=False,
+            is_rule=False,
         )
 
 
@@ -157,20 +156,26 @@ def _lengths(name: str, value: Any) -> tuple[int, ...]:
     return lengths
 
 
-def _completed(forward: Function, storage: Storage) -> Reference:
+def _completed(forward: Function, handover: Handover) -> Reference:
     @cache
     def runs_at(lengths: tuple[int, ...]) -> bool:
         sizes = dict(zip(bare.axes, lengths, strict=True))
         try:
             return math.prod(lengths) > 1e6 or bool(
-                forward_outputs(forward, draw(bare, sizes, Recipe()), storage)
+                forward_outputs(forward, draw(bare, sizes, Recipe()), handover)
             )
         except CallError:
             return False
 
     bare = forward.reference
     bare = replace(bare, requirements=[lambda sizes: runs_at(tuple(sizes.values()))])
-    sample, outputs = _defined_sample(forward, bare, storage)
+    sample, outputs = _defined_sample(forward, bare, handover)
+    again = forward_outputs(forward, sample, handover)
+    if not all(np.allclose(a, b, 1e-4, 1e-6) for a, b in zip(outputs, again, strict=True)):
+        raise OptionError(
+            "the forward gives another result each time: draw its random numbers from NumPy's or "
+            "PyTorch's global generator, or pass them in as an input"
+        )
     try:
         reference = _traced(replace(forward, reference=sample.reference), sample.sizes)
         values = sample.evaluate(output for output, _ in reference.seeds)
@@ -185,23 +190,21 @@ def _completed(forward: Function, storage: Storage) -> Reference:
         return replace(
             _with_cotangents(sample.reference, shapes),
             untraced=f"in the forward, {stop}",
-            measure=partial(finite_differences, forward, storage),
+            measure=measuring(forward, handover),
         )
 
 
 def _defined_sample(
-    forward: Function, bare: Reference, storage: Storage
+    forward: Function, bare: Reference, handover: Handover
 ) -> tuple[Sample, list[Array]]:
-    """A sample on which the forward is finite, if need be with positive inputs."""
-    inputs = list(bare.having("data", "param", "state"))
-    for chosen in ([], *([name] for name in inputs), inputs):
-        positive = {name: replace(bare.sources[name], positive=True) for name in chosen}
-        reference = replace(bare, sources={**bare.sources, **positive})
-        sample = draw(reference, usual_sizes(reference), Recipe())
-        outputs = forward_outputs(forward, sample, storage)
-        if all(np.isfinite(output).all() for output in outputs):
-            return sample, outputs
-    raise CallError(f"the forward gives NaN or infinity on random inputs of shape {sample.shape}")
+    def is_defined(sample: Sample) -> bool:
+        return all(np.isfinite(y).all() for y in forward_outputs(forward, sample, handover))
+
+    reference = inside_domain(bare, is_defined)
+    sample = draw(reference or bare, usual_sizes(bare), Recipe())
+    if reference is None:
+        raise CallError(f"the forward is NaN or infinite on random inputs of shape {sample.shape}")
+    return sample, forward_outputs(forward, sample, handover)
 
 
 def _with_cotangents(reference: Reference, shapes: Sequence[Dims]) -> Reference:
@@ -234,11 +237,7 @@ def _traced(forward: Function, hints: Sizes) -> Reference:
         reference,
         named=named,
         seeds=list(zip((image[output.node] for output in outputs), upstream, strict=True)),
-        requirements=[
-            *(partial(guard_holds, guard) for guard in traced.guards),
-            *bare.requirements,
-        ],
-        conditions=[guard_text(guard) for guard in traced.guards],
+        guards=traced.guards,
     )
 
 

@@ -1,19 +1,34 @@
 """Proves one trace of a function equal to the reference, and finds the conditions of that."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import NamedTuple
 
-from bngraph.checker.reference import Reference
-from bngraph.frontends.axes import Sizes, exact, split_axes
-from bngraph.frontends.traces import Traced, Untraceable
-from bngraph.graph.node import INFINITY, ZERO, Node, const, mean_over, substitute, walk
-from bngraph.prover import DEFAULT_BUDGET, Outcome, Prover
-from bngraph.prover.domain import ROOTS, Sign, divisor_of, signs, vanishing_factors
+import numpy as np
 
-_SIDE_BUDGET = 5_000
+from bngraph.checker.alignment import aligned, are_locally_equal
+from bngraph.checker.assumptions import (
+    SIDE_BUDGET,
+    Assumptions,
+    assumptions,
+    idle_floors,
+    idle_values,
+)
+from bngraph.checker.hazards import uncovered
+from bngraph.checker.reference import Reference
+from bngraph.checker.samples import Recipe, draw, usual_sizes
+from bngraph.frontends.axes import Sizes, Value, split_axes
+from bngraph.frontends.traces import Circumstance, Traced, Untraceable
+from bngraph.graph.formulas import formula
+from bngraph.graph.node import Node, const, position, substitute, walk
+from bngraph.graph.slicing import slices
+from bngraph.prover import DEFAULT_BUDGET, Outcome, Prover
+from bngraph.prover.domain import Sign
+
 OPEN = "the function was traced, but its formula does not reduce to the rule's"
+_OTHER_FORWARD = "its forward does not reduce to the rule's"
+_FIRST_BUDGET = 20_000
 _OVER_BUDGET = f"the proof needs more than its budget of {DEFAULT_BUDGET} terms"
 
 
@@ -25,6 +40,16 @@ class Branch(NamedTuple):
     traced: Traced | None
 
 
+class Departure(NamedTuple):
+    """A way that the function takes in other circumstances, and the truth in those."""
+
+    circumstances: frozenset[Circumstance]
+    reference: Reference
+    traced: Traced | None
+    is_proved: bool
+    sizes: Sizes | None = None
+
+
 @dataclass
 class Proof:
     """A gradient is proved if it has an entry in `conditions`; `obstacles` has the others."""
@@ -34,6 +59,9 @@ class Proof:
     conditions: dict[str, list[str]] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
     branches: list[Branch] = field(default_factory=list)
+    departures: list[Departure] = field(default_factory=list)
+    # The arguments that some way writes.
+    overwritten: list[str] = field(default_factory=list)
 
     def give_up(self, names: Iterable[str], reason: str) -> None:
         for name in list(names):
@@ -46,142 +74,158 @@ class Proof:
             known += [each for each in dict.fromkeys(conditions) if each not in known]
 
 
-class _Assumptions(NamedTuple):
-    replacements: Mapping[Node, Node]
-    conditions: list[str]
-    ties: bool = True
-
-
 def prove_path(reference: Reference, traced: Traced) -> Proof:
-    """At the sizes that the trace pinned, and for all values of the others."""
-    proof, pinned = Proof(traced), traced.pinned
-    prover = cache(lambda positive, ties: Prover(positive=positive, ties=ties, lengths=pinned))
-    given = [*reference.conditions, *traced.conditions]
-    absent = {axis: () for axis, length in pinned.items() if length == 1}
-    for name, got in traced.gradients.items():
-        want, obstacle = reference.gradients[name], OPEN
-        want = split_axes([want], absent)[want] if absent else want
-        for assumed in _assumptions(reference, walk([got, want])):
-            counts = set(count_clamps(assumed.replacements).values())
-            sides = substitute([got, want], assumed.replacements)
-            outcome = prover(reference.positive | counts, assumed.ties).decide(*sides)
-            if outcome is Outcome.PROVED:
-                domain = _domain(got, want, assumed.replacements, reference, pinned)
-                proof.require(name, [*given, *assumed.conditions, *domain])
-                break
-            obstacle = _OVER_BUDGET if outcome is Outcome.OVER_BUDGET else OPEN
+    """At the sizes that the trace pinned, for all values of the others, in all circumstances."""
+    judge = _Judge(traced.pinned)
+    proof = judge.prove(reference, traced, ())
+    unproved: dict[str, list[frozenset[Circumstance]]] = {name: [] for name in proof.conditions}
+    for circumstances, other in traced.others.items():
+        unwanted = {each.frozen or each.absent for each in circumstances}
+        names = [name for name in traced.gradients if name not in unwanted]
+        if isinstance(other, Untraceable):
+            if other.refused or not names:
+                continue
+            truth, found = reference, Proof()
         else:
-            proof.give_up([name], obstacle)
-    for condition, other in traced.others.items():
-        proof.branches.append(Branch(condition, None, other))
-        found = prove_path(reference, other)
-        for name, conditions in found.conditions.items():
-            proof.require(name, conditions)
-        for name, obstacle in found.obstacles.items():
-            proof.give_up([name], f"where {condition}: {obstacle}")
+            truth = _truth_for(reference, other)
+            found = judge.prove(truth, other, [e.absent for e in circumstances if e.absent])
+            proof.overwritten += found.overwritten
+        failing = [name for name in names if name not in found.conditions]
+        if found.traced or reference.is_rule or not any(each.absent for each in circumstances):
+            proof.departures.append(Departure(circumstances, truth, found.traced, not failing))
+        for name in unproved.keys() & names:
+            if not any(known <= circumstances for known in unproved[name]):
+                unproved[name] += [circumstances] * (name in failing)
+                proof.require(name, found.conditions.get(name, [_denial(circumstances)]))
     return proof
 
 
-def conditions_of(formula: Node, of: str, reference: Reference) -> list[str] | None:
-    """Those under which `formula` is the gradient of `of`; `None` if that is not proved."""
-    return prove_path(reference, Traced({of: formula})).conditions.get(of)
+def _truth_for(reference: Reference, traced: Traced) -> Reference:
+    if reference.is_rule or 1 in traced.pinned.values():
+        return reference
+    nodes = [output.node for output in traced.outputs]
+    plain = substitute(nodes, idle_floors(walk(nodes)))
+    return reference.with_outputs([Value(node, ()) for node in plain])
 
 
-def _assumptions(reference: Reference, nodes: list[Node]) -> Iterator[_Assumptions]:
-    """None at first, and then ever more, so that a proof has few conditions."""
-    assumed = _Assumptions(idle_floors(nodes), [])
-    yield assumed
-    for more in (_fixed_floats, _full_counts, _nonzero_norms):
-        if found := list(more(reference, nodes)):
-            replacements = {**assumed.replacements, **{old: new for old, new, _ in found}}
-            assumed = _Assumptions(replacements, assumed.conditions + [text for *_, text in found])
-            yield assumed
-    if not reference.judges_kinks and (apart := untied(nodes, reference)):
-        yield _Assumptions(assumed.replacements, assumed.conditions + apart, ties=False)
+def _denial(circumstances: frozenset[Circumstance]) -> str:
+    first, *others = sorted(circumstances)
+    return f"not ({' and '.join(e.text for e in (first, *others))})" if others else first.denial
 
 
-def idle_floors(nodes: Iterable[Node]) -> dict[Node, Node]:
-    """`maximum(mean(x**2) - mean**2, 0)` changes nothing, since a variance is never negative."""
-    prover, idle = Prover(budget=_SIDE_BUDGET), {}
-    for node, value, least in _floors(nodes):
-        sums = (each for each in walk([value]) if each.op == "sum" and each.axes == value.axes)
-        for total in sums if least is ZERO else ():
-            data, axes = total.args[0], total.attr
-            if prover.equal(value, mean_over((data - mean_over(data, axes)) ** 2, axes)):
-                idle[node] = value
-    return idle
+def conditions_of(gradient: Node, of: str, reference: Reference) -> list[str] | None:
+    """Those under which this is the gradient of `of`; `None` if that is not proved."""
+    traced = Traced({of: gradient}, pinned=reference.short_axes)
+    return prove_path(replace(reference, conditions=()), traced).conditions.get(of)
 
 
-def _fixed_floats(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
-    for name, value in reference.fixed_floats.items():
-        if (node := reference.sources[name].node) in nodes:
-            yield node, const(exact(value)), f"{name} == {value:g}"
+class _Judge:
+    """Most ways through a function give the same graphs, so each answer is kept."""
+
+    def __init__(self, pinned: Sizes) -> None:
+        self._pinned = pinned
+        self._ones = {axis: () for axis, length in pinned.items() if length == 1}
+        self._answers: dict[tuple[Node, ...], list[str] | str] = {}
+        self._prover = cache(
+            lambda positive, ties, budget: Prover(
+                positive=positive, ties=ties, lengths=pinned, budget=budget
+            )
+        )
+
+    def prove(self, reference: Reference, traced: Traced, absent: Sequence[str]) -> Proof:
+        proof, given = Proof(traced), [*reference.conditions, *traced.conditions]
+        forward = [output for output, _ in reference.seeds]
+        left_out = reference.constants_for(absent)
+        inputs = self._spelled([reference.sources[name].node for name in left_out])
+        fixed = dict(zip(inputs, map(const, left_out.values()), strict=True))
+
+        def decide(got: Node, want: Node, name: str = "") -> list[str] | str:
+            def others() -> list[Node]:
+                short = reference.simplified().get(name) if name else None
+                return substitute([short] if short else [], fixed)
+
+            key = tuple(substitute([got, *self._spelled([want, *forward])], fixed))
+            if key not in self._answers:
+                self._answers[key] = self._decide(reference, others, *key)
+            return self._answers[key]
+
+        for output, want in zip(traced.outputs, forward, strict=False):
+            if isinstance(found := decide(output.node, want), str):
+                proof.give_up(traced.gradients, _OTHER_FORWARD if found == OPEN else found)
+            else:
+                given += found
+        for name, got in traced.gradients.items():
+            if isinstance(found := decide(got, reference.gradients[name], name), str):
+                proof.give_up([name], found)
+            else:
+                proof.require(name, [*given, *found])
+        proof.overwritten += _overwritten(traced)
+        return proof
+
+    def _spelled(self, nodes: list[Node]) -> list[Node]:
+        image = split_axes(nodes, self._ones) if self._ones else {}
+        return [image.get(node, node) for node in nodes]
+
+    def _decide(
+        self, reference: Reference, others: Callable[[], list[Node]], got: Node, want: Node,
+        *forward: Node,
+    ) -> list[str] | str:  # fmt: skip
+        """The conditions of a proof, or what stops it. `others` are known to equal `want`."""
+        if got is want and want in forward:
+            return []
+        truth, stages = [want, *forward], assumptions(reference, got, want)
+        first = next(stages)
+        if self._outcome(got, want, first, _FIRST_BUDGET) is Outcome.PROVED:
+            return self._conditions(reference, [got], truth, first)
+        if not self._ones:
+            sample = draw(reference, usual_sizes(reference), Recipe(vary_floats=True))
+            agrees = np.allclose(*sample.evaluate([got, want]), 1e-7, 1e-9, equal_nan=True)
+            for target in [*others(), want] if agrees else ():
+                rewritten = aligned(got, [*forward, target], sample, first.positive)
+                if rewritten is target or are_locally_equal(rewritten, target, first.positive):
+                    return self._conditions(reference, [got, rewritten], truth, first)
+        for assumed in (first, *stages):
+            outcome = self._outcome(got, want, assumed, DEFAULT_BUDGET)
+            if outcome is Outcome.PROVED:
+                return self._conditions(reference, [got], truth, assumed)
+            if outcome is Outcome.OVER_BUDGET and assumed.positive - first.positive:
+                break
+        return OPEN if outcome is Outcome.OPEN else _OVER_BUDGET
+
+    def _outcome(self, got: Node, want: Node, assumed: Assumptions, budget: int) -> Outcome:
+        prover = self._prover(assumed.positive, assumed.ties, budget)
+        cases = self._cases(substitute([got, want], assumed.replacements))
+        outcomes = (prover.decide(*case) for case in cases)
+        return next((each for each in outcomes if each is not Outcome.PROVED), Outcome.PROVED)
+
+    def _conditions(
+        self, reference: Reference, graphs: list[Node], truth: list[Node], assumed: Assumptions
+    ) -> list[str]:
+        """Those that were assumed, and those under which `graphs` are defined."""
+        signed = dict.fromkeys(idle_values(assumed.replacements), Sign.NONNEGATIVE)
+        signed |= dict.fromkeys(assumed.positive, Sign.POSITIVE)
+        own, theirs = (substitute(each, assumed.replacements) for each in (graphs, truth))
+        prover = self._prover(assumed.positive, True, SIDE_BUDGET)
+        needs = list(uncovered(own, theirs, prover, signed))
+        named = substitute(reference.labels if needs else (), assumed.replacements)
+        labels = dict(zip(named, reference.labels.values(), strict=False))
+        show = partial(formula, labels=labels, axes=reference.axes)
+        return [*assumed.conditions, *(f"{show(a)} {sign} {show(b)}" for a, sign, b in needs)]
+
+    def _cases(self, sides: Sequence[Node]) -> Iterator[Sequence[Node]]:
+        """Each index of each short axis whose elements are told apart."""
+        nodes = walk(sides[:2])
+        for axis, length in self._pinned.items():
+            if position(axis) in nodes:
+                image = slices(sides[:2], axis, length)
+                for index in range(length):
+                    yield from self._cases([image[side][index] for side in sides[:2]])
+                return
+        yield sides
 
 
-def _full_counts(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
-    for clamp, count in count_clamps(nodes).items():
-        yield clamp, count, f"{reference.show(count)} >= 1"
-
-
-def _nonzero_norms(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
-    """A norm's slope is 0 at 0 by convention, where most code divides by it."""
-    norms = {node.args[0]: node for node in reference.forward if node.op == "norm_root"}
-    for test in nodes:
-        if test.op in ("eq", "ne") and test.args[0] in norms and test.args[1].is_const(0):
-            yield test, const(test.op == "ne"), f"{reference.show(norms[test.args[0]])} != 0"
-
-
-def count_clamps(nodes: Iterable[Node]) -> dict[Node, Node]:
-    """The guards against an empty mask, `maximum(count, 1)`, which most code does without."""
-    return {
-        node: count
-        for node, count, least in _floors(nodes)
-        if count.op == "sum" and count.args[0].boolean and 0 < least.attr <= 1
-    }
-
-
-def _floors(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node, Node]]:
-    """Each node that keeps a value from falling below a constant, the value and the constant."""
-    for node in nodes:
-        if node.op == "maximum" or (node.op == "clip" and node.args[2] is INFINITY):
-            value, least = sorted(node.args[:2], key=lambda arg: arg.op == "const")
-            if least.op == "const":
-                yield node, value, least
-        elif node.op == "relu":
-            yield node, node.args[0], ZERO
-
-
-def untied(nodes: Iterable[Node], reference: Reference) -> list[str]:
-    """That no comparison is tied. Nothing, where one always is: a maximum equals some element."""
-    tests = [node for node in nodes if node.op in ("gt", "ge", "eq", "ne")]
-    if any(arg.op == "max" for test in tests for arg in test.args):
-        return []
-    pairs = (
-        sorted(test.args, key=lambda arg: (-len(arg.axes), arg.op == "const")) for test in tests
-    )
-    return [f"{reference.show(a)} != {reference.show(b)}" for a, b in pairs if not a.boolean]
-
-
-def _hazards(roots: Iterable[Node]) -> Iterator[tuple[Node, str]]:
-    """Each value on which being defined depends, and how it must compare with 0."""
-    for node in walk(roots):
-        if divisor := divisor_of(node):
-            yield from ((factor, "!=") for factor in vanishing_factors(divisor))
-        whole = node.op == "pow" and node.args[1].op == "const" and node.args[1].attr % 1 == 0
-        if node.op in (*ROOTS, "log", "pow") and not whole:
-            yield node.args[0], ">" if node.op == "log" else ">="
-
-
-def _domain(
-    got: Node, want: Node, replacements: Mapping[Node, Node], reference: Reference, pinned: Sizes
-) -> Iterator[str]:
-    """What the function needs in order to be defined, beyond what the reference needs."""
-    known, theirs = signs([got], reference.positive), list(_hazards([want, *reference.forward]))
-    prover = Prover(positive=reference.positive, lengths=pinned, budget=_SIDE_BUDGET)
-    for node, relation in dict.fromkeys(_hazards([got])):
-        if known[node] >= (Sign.NONNEGATIVE if relation == ">=" else Sign.POSITIVE):
-            continue
-        alike = (other for other, own in theirs if other.axes == node.axes and own == relation)
-        if not any(prover.equal(*substitute([node, other], replacements)) for other in alike):
-            left, right = node.args if node.op == "sub" else (node, ZERO)
-            yield f"{reference.show(left)} {relation} {reference.show(right)}"
+def _overwritten(traced: Traced) -> list[str]:
+    """The arguments that end up with other values than they had."""
+    first = {each.name: each.before for each in reversed(traced.overwrites)}
+    last = {each.name: each.after for each in traced.overwrites}
+    return [name for name, before in first.items() if last[name] is not before]

@@ -5,20 +5,24 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from bngraph.checker.arrays import likely_libraries
 from bngraph.checker.calling import CallError
-from bngraph.checker.candidates import Candidate, Function
-from bngraph.checker.matching import match_formula, match_function
+from bngraph.checker.candidates import Candidate
+from bngraph.checker.function import Function
+from bngraph.checker.matching import match_formula, match_function, natural_dims
 from bngraph.checker.own_forward import OwnForward, read_inputs
 from bngraph.checker.ranks import judge
-from bngraph.checker.reference import Reference, rule_references, run_spellings
+from bngraph.checker.reference import Reference, rule_references, run_spellings, spelled_node
 from bngraph.checker.report import Report
 from bngraph.checker.request import Request, Wiring
+from bngraph.checker.samples import Sample, inside_domain
 from bngraph.checker.selection import Maker
 from bngraph.checker.subjects import Backward, subject_of
 from bngraph.errors import OptionError
-from bngraph.frontends.axes import Dim
-from bngraph.graph.definition import Rule
+from bngraph.frontends.axes import Dim, Value
+from bngraph.graph.definition import Options, Rule
 
 
 def verify_formula(request: Request) -> Report:
@@ -38,7 +42,7 @@ def verify_python(
         groups = _own_makers(request, subject, kind)
     else:
         groups = _rule_makers(request, request.rule, subject, kind)
-    libraries = libraries or likely_libraries(subject.functions, request.storage.device)
+    libraries = libraries or likely_libraries(subject.functions, request.handover.device)
     return judge(request, subject.name, groups, libraries)
 
 
@@ -49,7 +53,7 @@ def _formula_makers(
     errors, readable = [], []
     for reference in rule_references(rule, rule.options(options), None)[0]:
         try:
-            readable.append(match_formula(text, reference, wiring.bind))
+            readable.append(match_formula(text, _defined(reference), wiring.bind))
         except OptionError as error:
             errors.append(error)
     if not readable:
@@ -71,14 +75,48 @@ def _rule_makers(
 
     def make(reference: Reference, library: str) -> Candidate:
         wiring = replace(request.wiring, constants=constants)
-        return replace(match_function(subject, reference, wiring, kind), library=library)
+        reference = _defined(reference)
+        try:
+            function = match_function(subject, reference, wiring, kind)
+        except OptionError:
+            if subject.name != f"{rule.name}_backward":
+                raise
+            function = match_function(subject, *_as_emitted(rule, checked, reference, wiring), kind)
+        return replace(function, library=library)
 
     groups = rule_references(rule, checked, request.rank)
     return [[partial(make, reference) for reference in group] for group in groups]
 
 
+def _defined(reference: Reference) -> Reference:
+    outputs = [output for output, _ in reference.seeds]
+
+    def is_defined(sample: Sample) -> bool:
+        return all(np.isfinite(value).all() for value in sample.evaluate(outputs))
+
+    return inside_domain(reference, is_defined) or reference
+
+
+def _as_emitted(
+    rule: Rule, options: Options, reference: Reference, wiring: Wiring
+) -> tuple[Reference, Wiring]:
+    """With the names that `emit` gives to the values that its forward saves."""
+    from bngraph.targets.numpy import saved_arguments
+
+    trace = rule.trace({**options.plain_sizes, **options.switches})
+    sizes = {axis: options.plain_sizes[axis] for axis in trace.short_axes if axis in options.sizes}
+    named, constants = dict(reference.named), dict(wiring.constants)
+    for name, node in saved_arguments(rule, sizes, trace.switches).items():
+        if node is None:
+            constants[name] = None
+        elif name not in reference.values:
+            spelled = spelled_node(node, reference, rule)
+            named[name] = Value(spelled, natural_dims(spelled, reference))
+    return replace(reference, named=named), replace(wiring, constants=constants)
+
+
 def _own_makers(request: Request, subject: Backward, kind: type[Function]) -> list[list[Maker]]:
-    inputs, storage, rank = request.inputs, request.storage, request.rank
+    inputs, handover, rank = request.inputs, request.handover, request.rank
     if not subject.has_forward:
         raise OptionError(
             f"there is nothing to check {subject.name} against: give --rule RULE, or its own "
@@ -92,10 +130,10 @@ def _own_makers(request: Request, subject: Backward, kind: type[Function]) -> li
     own = OwnForward(subject, read_inputs(inputs), request.options, request.wiring, kind)
 
     def make(runs: Mapping[str, Dim], library: str) -> Candidate:
-        whole = own.candidate(runs, library, storage)
+        whole = own.candidate(runs, library, handover)
         for split in own.splits() if whole.reference.untraced else ():
             try:
-                if not (parted := split.candidate(runs, library, storage)).reference.untraced:
+                if not (parted := split.candidate(runs, library, handover)).reference.untraced:
                     return parted
             except CallError:
                 continue

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Real
 
 from bngraph.checker.arrays import names_used
-from bngraph.checker.candidates import Candidate, Function
+from bngraph.checker.candidates import Candidate
 from bngraph.checker.examination import Examination, examine
+from bngraph.checker.function import Function
 from bngraph.checker.kernels import examine_kernel
 from bngraph.checker.matching import forms_text
 from bngraph.checker.reference import switches_text
@@ -22,11 +24,12 @@ def judge(
     libraries: Sequence[str] = ("numpy",),
 ) -> Report:  # fmt: skip
     """The report on the first of `groups` that runs. A group has a maker for each rank."""
-    starts = Selection(request.storage, request.shape, request.options).starts(groups, libraries)
+    starts = Selection(request.handover, request.shape, request.options).starts(groups, libraries)
     if request.opaque:
         agreeing = [start for start in starts if not start.failures] or starts
         nearest = min(agreeing, key=lambda start: abs(len(start.first.sample.shape) - _USUAL_RANK))
-        found = [examine_kernel(nearest)]
+        others = [start for start in starts if start.failures and not nearest.failures]
+        found = [examine_kernel(start, thoroughly=start is nearest) for start in (nearest, *others)]
     else:
         found = [examine(start, request.options) for start in starts]
     truth = request.rule.name if request.rule else "its own forward"
@@ -38,7 +41,8 @@ def _joined(found: list[Examination], subject: str) -> Report:
     wrong = [each for each in found if each.refuted]
     right = [each for each in found if not each.refuted]
     candidate = found[0].tester.candidate
-    if wrong and (not right or _is_for_any_rank(candidate)):
+    stretched = any(each.tester.candidate.reference.stretched for each in wrong)
+    if wrong and (not right or stretched or _is_for_any_rank(candidate)):
         shown, notes = [max(wrong, key=lambda each: len(each.failures))], []
     else:
         shown, notes = right, [f"at rank {_ranks(wrong)} it runs, but is wrong"] if wrong else []
@@ -56,12 +60,24 @@ def _joined(found: list[Examination], subject: str) -> Report:
         report,
         outputs=outputs,
         warnings=[*report.warnings, *notes],
-        subject=", ".join(filter(None, [subject, switches, axes, forms_text(candidate)])),
+        subject=", ".join(filter(None, [subject, switches, axes, *_settings(candidate, shown)])),
     )
 
 
+def _settings(candidate: Candidate, shown: list[Examination]) -> list[str]:
+    """How it was called, beyond what the rule says."""
+    stretched = candidate.reference.stretched if len(shown) == 1 else ""
+    if not isinstance(candidate, Function):
+        return [stretched, forms_text(candidate)]
+    given = {*candidate.takes, *candidate.lengths, *candidate.constants}
+    left = {n: p.default for n, p in candidate.subject.parameters.items() if n not in given}
+    plain = switches_text({n: v for n, v in left.items() if isinstance(v, Real | str | None)})
+    return [stretched, forms_text(candidate), plain and f"with {plain}"]
+
+
 def _ranks(found: list[Examination]) -> str:
-    *others, last = (str(len(each.first.sample.shape)) for each in found)
+    whole = [each for each in found if not each.tester.candidate.reference.stretched] or found
+    *others, last = (str(len(each.first.sample.shape)) for each in whole)
     return f"{', '.join(others)} or {last}" if others else last
 
 

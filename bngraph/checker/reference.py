@@ -4,38 +4,46 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from bngraph.autodiff import backward_of
 from bngraph.autodiff.reverse import vjp
 from bngraph.errors import ShapeError
-from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, split_axes
+from bngraph.frontends.axes import Dim, Dims, Sizes, Value, dims_text, flat, split_axes
 from bngraph.graph.definition import Options, Rule
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.formulas import formula
-from bngraph.graph.node import Node, walk
+from bngraph.graph.node import Node, input_node, substitution, walk
 from bngraph.graph.patterns import Pattern, is_run
 from bngraph.graph.trace import Trace, unused_name
 
 if TYPE_CHECKING:
     from bngraph.checker.samples import Sample
 
-Role = Literal["data", "param", "state", "mask", "cotangent", "float"]
+Role = Literal["data", "param", "state", "mask", "label", "cotangent", "float"]
 _RANKS = range(2, 6)
+_MOST_OTHER_MODES = 32
+_LARGEST_EPS = 1e-3
 _SPATIAL_NAMES = ("", "l", "hw", "dhw", "tdhw")
 _LEADING_NAMES = ("", "n", "bt", "bst", "brst")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A value that samples draw. `nominal` is a float's value, or an array's initial one."""
+    """A value that samples draw. `nominal` is a float's value, or an array's initial one.
+
+    One that is usually `positive` is drawn so. A proof that needs that says so in a condition.
+    """
 
     node: Node
     dims: Dims
     role: Role
     nominal: float = 0.0
     positive: bool = False
+    # Where it is drawn from, if the forward is not defined everywhere.
+    span: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +62,21 @@ class Reference:
     requirements: Sequence[Callable[[Sizes], bool]] = ()
     # What a proof is subject to before the backward is looked at.
     conditions: Sequence[str] = ()
+    # The relations between sizes under which the user's own forward was traced.
+    guards: Sequence[Any] = ()
     fixed_sizes: Sizes = field(default_factory=dict)
+    # Those of the fixed sizes that the rule cannot do without.
+    short_axes: Sizes = field(default_factory=dict)
+    # The parameters that the code's forward does not take, and which have their initial values.
+    untaken: frozenset[str] = frozenset()
+    # For inputs that broadcast: which of them lacks which axes here.
+    stretched: str = ""
     fixed_floats: Mapping[str, float] = field(default_factory=dict)
-    # A rule fixes the derivative at a kink; a user's forward leaves it open.
-    judges_kinks: bool = True
+    # A rule fixes the derivative at a kink; a user's own forward leaves it open.
+    is_rule: bool = True
     other_modes: Callable[[], Iterable[tuple[str, Reference]]] = tuple
+    # Other forms of the gradients, which are proved equal to them already.
+    simplified: Callable[[], Mapping[str, Node]] = dict
     # For a forward that has no graph: why, and each gradient with its error by differences.
     untraced: str = ""
     measure: Callable[[Sample], dict[str, tuple[Array, Array]]] | None = None
@@ -104,12 +122,28 @@ class Reference:
         return frozenset(s.node for s in self.having("float", "state").values() if s.positive)
 
     @cached_property
+    def epsilons(self) -> frozenset[Node]:
+        """Floats so small that they are there to keep something from 0. Proofs take them to."""
+        floats = self.having("float").values()
+        return frozenset(each.node for each in floats if 0 < each.nominal <= _LARGEST_EPS)
+
+    @cached_property
     def statistic_axes(self) -> Dim:
         """What the forward's first statistic is taken over; in a mode with none, another's."""
         references = itertools.chain([self], (other for _, other in self.other_modes()))
         reduced = (node.attr for each in references for node in each.forward if node.is_reduction)
         chosen = next(reduced, ())
         return tuple(axis for axis in self.axes if axis in chosen)
+
+    def constants_for(self, absent: Iterable[str]) -> dict[str, float]:
+        """What the inputs that are left out stand for."""
+        return {name: self.sources[name].nominal for name in (*self.untaken, *absent)}
+
+    def with_outputs(self, outputs: Sequence[Value]) -> Reference:
+        """For a forward of the user's own, where it takes another way."""
+        upstream = (cotangent for _, cotangent in self.seeds)
+        seeds = [(output.node, dy) for output, dy in zip(outputs, upstream, strict=False)]
+        return self if seeds == list(self.seeds) else replace(self, seeds=seeds)
 
     def allows(self, sizes: Sizes) -> bool:
         return all(holds(sizes) for holds in self.requirements)
@@ -171,6 +205,12 @@ def spelled_sizes(lengths: Mapping[str, Sequence[int]], runs: Mapping[str, Dim])
     }
 
 
+def spelled_node(node: Node, reference: Reference, rule: Rule) -> Node:
+    """A node of the rule's trace, over the reference's axes."""
+    runs = {a: reference.lengths[a.removeprefix("*")] for a in rule.signature.axes if is_run(a)}
+    return split_axes([node], runs)[node]
+
+
 def rule_references(rule: Rule, options: Options, rank: int | None) -> list[list[Reference]]:
     """One reference for each rank that the options leave open, grouped as `run_spellings` does."""
     trace, layout = rule.trace({**options.plain_sizes, **options.switches}), options.layout
@@ -180,9 +220,41 @@ def rule_references(rule: Rule, options: Options, rank: int | None) -> list[list
     groups = run_spellings(patterns, rank or layout.rank, options.sizes)
     useful = [[runs for runs in group if not _is_degenerate(trace, runs)] for group in groups]
     return [
-        [_from_rule(rule, trace, options, runs) for runs in group]
+        [
+            each
+            for runs in group
+            for each in _stretchings(_from_rule(rule, trace, options, runs), rule)
+        ]
         for group in (useful if any(useful) else groups)
     ]
+
+
+def _stretchings(reference: Reference, rule: Rule) -> Iterator[Reference]:
+    """With inputs of one shape; and at rank 2, with each input broadcast in each way."""
+    names = rule.signature.broadcasting
+    if len(names) < 2:
+        yield reference
+        return
+    reference = replace(reference, conditions=[f"{' and '.join(names)} have one shape"])
+    yield reference
+    for name in names if len(reference.sources[names[0]].dims) == 2 else ():
+        source = reference.sources[name]
+        outer, inner = source.dims
+        for dims in (((), inner), (outer, ()), (inner,)):
+            node = input_node(name, flat(dims))
+            roots = [value.node for value in reference.named.values()]
+            image = substitution(roots, {source.node: node})
+            yield replace(
+                reference,
+                sources={**reference.sources, name: replace(source, node=node, dims=dims)},
+                named={
+                    label: Value(image[value.node], value.dims)
+                    for label, value in reference.named.items()
+                },
+                seeds=[(image[output], dy) for output, dy in reference.seeds],
+                simplified=dict,
+                stretched=f"{name} has the axes {dims_text(dims)}",
+            )
 
 
 def _is_degenerate(trace: Trace, runs: Mapping[str, Dim]) -> bool:
@@ -204,8 +276,16 @@ def _from_rule(rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Di
         start, node = each.init or 0.0, image[trace.inputs[name]]
         positive = each.role == "state" and start > 0
         sources[name] = Source(node, dims(each.pattern), each.role, start, positive)
-    for node in trace.cotangents.values():
-        sources[node.attr] = Source(image[node], dims(trace.pattern_of(node)), "cotangent")
+    kept = {trace.outputs[name] for name, form in trace.forms.items() if form.keepdims}
+
+    def result_dims(node: Node) -> Dims:
+        if node not in kept:
+            return dims(trace.pattern_of(node))
+        first = dims(trace.signature.first.pattern)
+        return tuple(tuple(axis for axis in dim if axis in image[node].axes) for dim in first)
+
+    for name, node in trace.cotangents.items():
+        sources[node.attr] = Source(image[node], result_dims(trace.outputs[name]), "cotangent")
     for name, node in trace.floats.items():
         nominal = options.floats.get(name, trace.signature.floats[name])
         nominal = 0.5 if nominal is None else nominal
@@ -215,7 +295,7 @@ def _from_rule(rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Di
         axes=tuple(dict.fromkeys(flat(flat(each.dims) for each in sources.values()))),
         sources=sources,
         named={
-            name: Value(image[node], dims(trace.pattern_of(node)))
+            name: Value(image[node], result_dims(node))
             for name, node in trace.named.items()
             if name not in trace.signature.size_keywords
         },
@@ -224,9 +304,17 @@ def _from_rule(rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Di
         constants={**trace.switches, "layout": options.layout.name},
         lengths=lengths,
         requirements=[partial(_holds, image[condition]) for condition in conditions],
-        fixed_sizes=spelled_sizes(options.sizes, runs),
+        fixed_sizes={**spelled_sizes(options.sizes, runs), **trace.short_axes},
+        short_axes=trace.short_axes,
         other_modes=partial(_other_modes, rule, trace, options, runs),
+        simplified=partial(_simplified, trace, runs),
     )
+
+
+def _simplified(trace: Trace, runs: Mapping[str, Dim]) -> dict[str, Node]:
+    results = backward_of(trace).results
+    image = split_axes(results.values(), runs)
+    return {name: image[node] for name, node in results.items()}
 
 
 def _holds(condition: Node, sizes: Sizes) -> bool:
@@ -237,11 +325,17 @@ def _other_modes(
     rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Dim]
 ) -> Iterator[tuple[str, Reference]]:
     """The nearest modes first, each under the switches in which it differs."""
-    changes = [
-        {name: value for name, value in setting.items() if value != trace.switches[name]}
-        for setting in rule.settings()
-    ]
-    for change in sorted(filter(None, changes), key=len):
+    others = {
+        name: [value for value in switch.values if value != trace.switches[name]]
+        for name, switch in rule.signature.switches.items()
+    }
+    changes = (
+        dict(zip(names, values, strict=True))
+        for count in range(1, len(others) + 1)
+        for names in itertools.combinations(others, count)
+        for values in itertools.product(*map(others.__getitem__, names))
+    )
+    for change in itertools.islice(changes, _MOST_OTHER_MODES):
         other = rule.trace({**options.plain_sizes, **trace.switches, **change})
         yield switches_text(change), _from_rule(rule, other, options, runs)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bngraph.checker.arrays import Storage
+from bngraph.checker.arrays import Handover
 from bngraph.graph.definition import Rule
 from bngraph.graph.signature import Declaration
 
@@ -38,7 +38,7 @@ class Request:
     options: Mapping[str, Any]
     # Whether a device, a dtype or a shape asks for a test without a trace.
     opaque: bool
-    storage: Storage
+    handover: Handover
     shape: Sequence[int] | None
     # The operator entry of a Paddle rule.
     signature: Path | None

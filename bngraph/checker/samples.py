@@ -1,7 +1,7 @@
 """The sizes and values on which a function is run. All are seeded."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,11 +9,13 @@ from bngraph.checker.reference import Reference, Source
 from bngraph.frontends.axes import Sizes, shape_of
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import Node
+from bngraph.graph.slicing import counted_axis
 
 # Unequal, and such that products of a few rarely coincide.
 _LENGTHS = (3, 5, 4, 2, 7, 6)
 _LARGE_EPS = 0.3
 TINY = 1e-2
+_SPANS = ((0.5, 2.0), (0.1, 0.9), (1.5, 3.0), (-2.0, -0.5))
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Recipe:
     marked: str | None = None
     # Inputs that are the same along their first dimension, so that it can have stride 0.
     repeated: tuple[str, ...] = ()
+    # Whether some labels equal a float, as those do that are to be ignored.
+    special_labels: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +85,8 @@ def draw(reference: Reference, sizes: Sizes, recipe: Recipe) -> Sample:
         elif source.role == "mask":
             value = random.random(shape) < 0.7
             value.flat[:2] = True
+        elif source.role == "label":
+            value = _labels(source, reference, sizes, recipe, random.random(shape))
         else:
             value = (_integers if recipe.integers else _reals)(source, shape, random)
             value = _adjusted(value, source, reference, recipe) * (name not in recipe.zeros)
@@ -94,8 +100,43 @@ def draw(reference: Reference, sizes: Sizes, recipe: Recipe) -> Sample:
     return Sample(reference, sizes, values)
 
 
+def _labels(
+    source: Source, reference: Reference, sizes: Sizes, recipe: Recipe, uniform: Array
+) -> Array:
+    counted = counted_axis(source.node, reference.forward)
+    others = [length for axis, length in sizes.items() if axis not in source.node.axes]
+    labels = (uniform * (sizes[counted] if counted else min(others, default=2))).astype(np.int64)
+    if recipe.special_labels:
+        floats = {each.node: each.nominal for each in reference.having("float").values()}
+        compared = (arg for test in label_tests(reference.forward, reference) for arg in test.args)
+        special = [
+            floats.get(arg, arg.attr) for arg in compared if arg in floats or arg.op == "const"
+        ]
+        labels.flat[1::2] = special[0] if special else labels.flat[1::2]
+    return labels
+
+
+def label_tests(nodes: Iterable[Node], reference: Reference) -> list[Node]:
+    """Those that ask whether a label has one special value."""
+    labels = {source.node for source in reference.having("label").values()}
+    tests = (node for node in nodes if node.op in ("eq", "ne") and labels.intersection(node.args))
+    return [test for test in tests if not all(arg.axes for arg in test.args)]
+
+
+def inside_domain(reference: Reference, is_defined: Callable[[Sample], bool]) -> Reference | None:
+    """With inputs that are drawn from where the forward is defined, if any of a few ranges is."""
+    inputs = list(reference.having("data", "param", "state"))
+    choices = [(names, span) for span in _SPANS for names in (*([n] for n in inputs), inputs)]
+    for names, span in [([], None), *choices]:
+        moved = {name: replace(reference.sources[name], span=span) for name in names}
+        narrowed = replace(reference, sources={**reference.sources, **moved})
+        if is_defined(draw(narrowed, usual_sizes(narrowed), Recipe())):
+            return narrowed
+    return None
+
+
 def _float(source: Source, recipe: Recipe) -> float:
-    if not recipe.vary_floats:
+    if not recipe.vary_floats or recipe.special_labels:
         return source.nominal
     if is_eps_like(source):
         return (3.0, 1.0)[recipe.seed % 2] if recipe.integers else _LARGE_EPS
@@ -103,8 +144,8 @@ def _float(source: Source, recipe: Recipe) -> float:
 
 
 def _reals(source: Source, shape: list[int], random: np.random.Generator) -> Array:
-    if source.positive:
-        return random.uniform(0.5, 2, shape)
+    if source.span or source.positive:
+        return random.uniform(*(source.span or _SPANS[0]), shape)
     if source.role == "param":
         # Away from zero, where dividing by a scale would magnify rounding.
         return np.copysign(random.uniform(0.5, 2, shape), random.uniform(-1, 2, shape))
@@ -112,7 +153,7 @@ def _reals(source: Source, shape: list[int], random: np.random.Generator) -> Arr
 
 
 def _integers(source: Source, shape: list[int], random: np.random.Generator) -> Array:
-    low = 1 if source.positive or source.nominal else -1
+    low = 1 if source.positive or source.span or source.nominal else -1
     return random.integers(low, 4, shape).astype(float)
 
 

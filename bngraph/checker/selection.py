@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from bngraph.checker.arrays import Storage, check_device
+from bngraph.checker.arrays import Handover, check_device
 from bngraph.checker.calling import CallError, ResultError
-from bngraph.checker.candidates import Candidate, Function
+from bngraph.checker.candidates import Candidate
+from bngraph.checker.function import Function
 from bngraph.checker.matching import reshaped
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Recipe, usual_sizes
@@ -27,14 +28,14 @@ class Start:
 
     @property
     def failures(self) -> int:
-        return sum(map(self.first.fails, self.first.excess))
+        return sum(map(self.first.fails, self.first.excess)) + len(self.first.wrong_outputs)
 
 
 @dataclass
 class Selection:
     """`given` has the names of the options that the user set."""
 
-    storage: Storage
+    handover: Handover
     shape: Sequence[int] | None
     given: Collection[str]
     _errors: list[CallError] = field(default_factory=list)
@@ -42,7 +43,7 @@ class Selection:
     def starts(self, groups: Sequence[Sequence[Maker]], libraries: Sequence[str]) -> list[Start]:
         """The ranks that work, of the first group in which any does."""
         for library in libraries:
-            check_device(library, self.storage.device)
+            check_device(library, self.handover.device)
             for parameters in (False, True):
                 for group in groups:
                     tries = [self._best(make, library, parameters) for make in group]
@@ -75,18 +76,19 @@ class Selection:
         reference = candidate.reference
         # An axis's default size may be written into the function, or read from its arguments.
         kept = {axis for name in self.given for axis in reference.lengths.get(name, ())}
+        kept.update(reference.short_axes)
         given = {axis: n for axis, n in reference.fixed_sizes.items() if axis in kept or self.shape}
         free = [] if given == reference.fixed_sizes else [replace(reference, fixed_sizes=given)]
         return (
             replace(form, reference=each, all_half=all_half)
-            for all_half in ((False, True) if self.storage.dtype.endswith("16") else (False,))
+            for all_half in ((False, True) if self.handover.dtype.endswith("16") else (False,))
             for each in (*free, reference)
             for form in reshaped(candidate, parameters=parameters)
         )
 
     def _start(self, candidate: Candidate) -> Start:
         reference = candidate.reference
-        tester = Tester(candidate, self.storage, UNITS[self.storage.dtype])
+        tester = Tester(candidate, self.handover, UNITS[self.handover.dtype])
         sizes = _sizes_of(reference, self.shape) if self.shape else usual_sizes(reference)
         return Start(tester, tester.test(tester.draw(sizes, Recipe())))
 

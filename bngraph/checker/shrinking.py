@@ -69,11 +69,12 @@ def _tiny_sizes(tester: Tester) -> Iterator[Sizes]:
 def _plainer(tester: Tester, trial: Trial, fails: Callable[[Trial | None], bool]) -> Trial:
     """Moves each element to 0 or 1 where the failure survives that."""
     sources = trial.sample.reference.having("cotangent", "param", "state", "data")
+    left_out = trial.sample.reference.constants_for(tester.handover.absent)
     edits = [
         (name, position, float(source.positive or bool(source.nominal)))
         for name, source in sources.items()
         for position in range(trial.sample.values[name].size)
-        if not tester.storage.strides
+        if not tester.handover.strides and name not in left_out
     ]
     for name, position, plain in edits[:_MOST_EDITS]:
         values = trial.sample.values[name].copy()

@@ -5,12 +5,15 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from types import MethodType
 from typing import Any
 
 from bngraph.checker import names
 from bngraph.errors import OptionError
 
 Parameters = Mapping[str, inspect.Parameter]
+# Whether the argument of that name needs a gradient.
+Needs = Callable[[str], bool]
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -58,9 +61,14 @@ class Backward:
         self.name, self.functions = name_of(backward), [backward]
         self.parameters: Parameters = _named(_signature(backward))
 
-    def forward(self, values: Mapping[str, Any], outputs: int) -> tuple[list[Any], Any]:
+    def forward(
+        self, values: Mapping[str, Any], outputs: int, needs: Needs = bool
+    ) -> tuple[list[Any], Any]:
         """The outputs, and what the backward is to be given."""
         return [], None
+
+    def takes_absent_cotangents(self, saved: Any) -> bool:
+        return not self.has_forward
 
     def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:
         return _call(self.functions[0], self.parameters, values)
@@ -80,7 +88,9 @@ class Pair(Backward):
         self.parameters = _named(_signature(forward))
         self._wanted = _signature(backward)
 
-    def forward(self, values: Mapping[str, Any], outputs: int) -> tuple[list[Any], Any]:
+    def forward(
+        self, values: Mapping[str, Any], outputs: int, needs: Needs = bool
+    ) -> tuple[list[Any], Any]:
         given = {name: values.get(name, each.default) for name, each in self.parameters.items()}
         # A forward may keep its running statistics in a dictionary that it is given.
         given |= {name: copy.deepcopy(v) for name, v in given.items() if isinstance(v, dict)}
@@ -128,13 +138,42 @@ class Pair(Backward):
         return bound | dict(zip(unknown, extras, strict=False))
 
 
+class LayerObject(Pair):
+    """Each call goes to a copy, which has had one other batch, so that stale values show."""
+
+    def __init__(self, forward: Any, backward: Any) -> None:
+        super().__init__(forward, backward)
+        self.layer = forward.__self__
+
+    def forward(
+        self, values: Mapping[str, Any], outputs: int, needs: Needs = bool
+    ) -> tuple[list[Any], Any]:
+        layer = copy.deepcopy(self.layer)
+        pair = Pair(*(MethodType(method.__func__, layer) for method in self.functions))
+        first = next(name for name in self.parameters if is_array(values.get(name)))
+        others = {n: copy.deepcopy(v) if is_array(v) else v for n, v in values.items()}
+        pair.forward({**others, first: values[first] * 0 + 1}, outputs)
+        results, saved = pair.forward(values, outputs)
+        return results, (pair, saved)
+
+    def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:
+        return saved[0].backward(values, saved[1], cotangents)
+
+
 class _Context:
     """What PyTorch would hand to a Function as `ctx`."""
 
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
+    def __init__(self, needs: Callable[[], tuple[bool, ...]]) -> None:
+        self._needs, self.materializes = needs, True
         self.saved_tensors: tuple[Any, ...] = ()
         self.without_gradient: list[Any] = []
+
+    @property
+    def needs_input_grad(self) -> tuple[bool, ...]:
+        return self._needs()
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materializes = value
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = self.saved_variables = tensors
@@ -145,7 +184,7 @@ class _Context:
     def _ignore(self, *_: Any) -> None:
         pass
 
-    mark_dirty = save_for_forward = set_materialize_grads = _ignore
+    mark_dirty = save_for_forward = _ignore
 
 
 class AutogradFunction(Backward):
@@ -159,9 +198,14 @@ class AutogradFunction(Backward):
         self._setup = function.setup_context if own else None
         self.parameters = dict(list(_named(_signature(function.forward)).items())[not own :])
 
-    def forward(self, values: Mapping[str, Any], outputs: int) -> tuple[list[Any], Any]:
+    def takes_absent_cotangents(self, saved: Any) -> bool:
+        return not saved[0].materializes
+
+    def forward(
+        self, values: Mapping[str, Any], outputs: int, needs: Needs = bool
+    ) -> tuple[list[Any], Any]:
         inputs = tuple(values.get(name, each.default) for name, each in self.parameters.items())
-        context = _Context(tuple(map(is_array, inputs)))
+        context = _Context(lambda: tuple(map(needs, self.parameters)))
         first = () if self._setup else (context,)
         with _without_autograd():
             returned = _call(self.functions[0], self.parameters, values, *first)
@@ -176,10 +220,8 @@ class AutogradFunction(Backward):
     def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:
         context, items, live = saved
         given = dict(zip(live, cotangents, strict=True))
-        grads = [
-            given[position] if position in given else 0 * item if is_array(item) else None
-            for position, item in enumerate(items)
-        ]
+        zeros = [0 * item if is_array(item) and context.materializes else None for item in items]
+        grads = [given.get(position, zero) for position, zero in enumerate(zeros)]
         with _without_autograd():
             return self.functions[1](context, *grads)
 
@@ -205,7 +247,7 @@ def subject_of(backward: Any, forward: Callable[..., Any] | None) -> Backward:
     if is_autograd_function(backward):
         return AutogradFunction(backward)
     if forward is not None:
-        return Pair(forward, backward)
+        return _pair(forward, backward)
     if hasattr(backward, "forward") and hasattr(backward, "backward"):
         return _pair_of_methods(backward)
     return Backward(backward)
@@ -219,4 +261,10 @@ def _pair_of_methods(layer: Any) -> Pair:
             raise OptionError(
                 f"cannot make a {name_of(layer)}: {error}; name an instance"
             ) from None
-    return Pair(layer.forward, layer.backward)
+    return _pair(layer.forward, layer.backward)
+
+
+def _pair(forward: Any, backward: Any) -> Pair:
+    methods = inspect.ismethod(forward) and inspect.ismethod(backward)
+    shared = methods and forward.__self__ is backward.__self__
+    return (LayerObject if shared else Pair)(forward, backward)

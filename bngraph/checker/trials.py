@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bngraph.checker.arrays import Storage, numpy_type, rounded
+from bngraph.checker.arrays import Handover, rounded
 from bngraph.checker.calling import CallError
-from bngraph.checker.candidates import Candidate, Function, Run
+from bngraph.checker.candidates import Candidate, Run
+from bngraph.checker.function import Function
 from bngraph.checker.report import Counterexample
 from bngraph.checker.rounding import FLOAT32, MARGIN, Estimate, estimate
 from bngraph.checker.samples import Recipe, Sample, draw
 from bngraph.frontends.axes import Sizes, to_dims
+from bngraph.frontends.traces import Traced
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import Node, walk
 
@@ -21,6 +23,8 @@ from bngraph.graph.node import Node, walk
 UNITS = {"float64": 16 * FLOAT32, "float32": 16 * FLOAT32, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _JIGGLE = 0.01
 _MOST_DIFFERENCES = 1000
+# A few units in the last place of a float32.
+_NUDGES = (1.1e-6, 2.3e-6, 3.7e-6, 5.3e-6, 7.9e-6)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class Trial:
     # The error that rounding is expected to cause, relative to the largest element.
     noise: Mapping[str, float]
     condition: str = ""
+    # For each of the forward's results that is not the reference's, by the name of its cotangent:
+    # the expected value and the actual one.
+    wrong_outputs: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
+    # Whether the truth is known here at all. It is not where the forward is undefined.
+    is_judged: bool = True
 
     def differs(self, name: str) -> bool:
         return self.excess[name] > 1
@@ -48,19 +57,41 @@ class Trial:
             return float(error / np.abs(self.expected[name]).max()) if error else 0.0
 
 
+class _Comparison(NamedTuple):
+    excess: float
+    is_undefined: bool
+    is_judged: bool
+
+
 @dataclass(frozen=True)
 class Tester:
     """`graphs` are the function's own, where it was traced: they tell how much it may round."""
 
     candidate: Candidate
-    storage: Storage
+    handover: Handover
     unit: float = UNITS["float32"]
     graphs: Mapping[str, Node] = field(default_factory=dict)
 
+    def given(self, traced: Traced | None, handover: Handover | None = None) -> "Tester":
+        """For the way that was traced, and with a tolerance that suits each dtype in use."""
+        handover = handover or self.handover
+        dtypes = [handover.dtype, *handover.dtypes.values()]
+        dtypes += ["bfloat16"] if traced and traced.uses_half else []
+        graphs = dict(traced.gradients) if traced else {}
+        upstream = self.candidate.reference.having("cotangent")
+        outputs = zip(upstream, traced.outputs if traced else (), strict=False)
+        graphs |= {name: output.node for name, output in outputs}
+        return Tester(
+            self.candidate, handover, max(self.unit, *map(UNITS.__getitem__, dtypes)), graphs
+        )
+
     def draw(self, sizes: Sizes, recipe: Recipe) -> Sample:
         """A sample that the function's dtypes hold exactly."""
-        candidate, dtype = self.candidate, self.storage.dtype
+        candidate, dtype = self.candidate, self.handover.dtype
         sample = draw(candidate.reference, sizes, recipe)
+        left_out = candidate.reference.constants_for(self.handover.absent)
+        constant = {name: np.full(sample.values[name].shape, v) for name, v in left_out.items()}
+        sample = replace(sample, values={**sample.values, **constant})
         if dtype == "float64" or not isinstance(candidate, Function):
             return sample
         arrays = candidate.reference.having("data", "param", "state", "cotangent")
@@ -85,44 +116,84 @@ class Tester:
             return None
 
     def test(self, sample: Sample, condition: str = "") -> Trial:
-        run = self.candidate.run(sample, self.storage)
-        wanted, excess, undefined = self._expected(sample), {}, set()
-        limits: Any = np.finfo(numpy_type(self.storage.dtype.replace("bfloat16", "float32")))
-        upstream = sample.reference.having("cotangent")
-        floor = max(np.abs(sample.values[name]).mean() for name in upstream) * self.unit / 100
-        for name, actual in run.gradients.items():
-            value, error = wanted[name]
-            with np.errstate(all="ignore"):
-                judged = np.isfinite(error) & (np.abs(value) < limits.max / 2)
-                typical = np.median(np.where(judged, error, 0))
-                tolerance = MARGIN * (error + typical / 2 + limits.smallest_subnormal) + floor
-                ratios = np.abs(actual - value) / tolerance
-            excess[name] = float(np.where(judged & np.isfinite(actual), ratios, 0).max())
-            undefined |= {name} if (judged & ~np.isfinite(actual)).any() else set()
-        expected = {name: np.asarray(wanted[name].value, float) for name in run.gradients}
+        run, reference = self.candidate.run(sample, self.handover), self.candidate.reference
+        wanted, upstream = self._expected(sample), reference.having("cotangent")
+        typical = max(np.abs(sample.values[name]).mean() for name in upstream)
+        outputs = {n: y for n, y in zip(upstream, run.outputs, strict=False) if n in wanted}
+        found = {n: self._compare(a, wanted[n], typical) for n, a in run.gradients.items()}
+        results = {name: self._compare(y, wanted[name], 1.0) for name, y in outputs.items()}
+        wrong = {n: (wanted[n].value, outputs[n]) for n, each in results.items() if each.excess > 1}
+        is_defined = all(
+            np.isfinite(wanted[name].value).all() for name in upstream if name in wanted
+        )
+        # A forward of the user's own that differs here has taken a way with other gradients.
+        is_judged = is_defined and (reference.is_rule or not wrong)
+        is_judged &= any(each.is_judged for each in found.values())
         with np.errstate(all="ignore"):
             noise = {n: float(np.max(e) / np.abs(v).max()) for n, (v, e) in wanted.items()}
-        return Trial(sample, run, expected, excess, frozenset(undefined), noise, condition)
+        return Trial(
+            sample, run, {name: np.asarray(wanted[name].value, float) for name in found},
+            {name: each.excess * is_judged for name, each in found.items()},
+            frozenset(name for name, each in found.items() if each.is_undefined and is_judged),
+            noise, condition, wrong if is_judged else {}, is_judged,
+        )  # fmt: skip
+
+    def _compare(self, actual: Array, wanted: Estimate, typical: float) -> _Comparison:
+        dtypes = [self.handover.dtype, *self.handover.dtypes.values()]
+        narrowest = min(dtype.replace("bfloat16", "float32") for dtype in dtypes)
+        limits: Any = np.finfo(narrowest)
+        with np.errstate(all="ignore"):
+            judged = np.isfinite(wanted.error) & (np.abs(wanted.value) < limits.max / 2)
+            error = wanted.error + np.median(np.where(judged, wanted.error, 0)) / 2
+            tolerance = MARGIN * (error + limits.smallest_subnormal) + typical * self.unit / 100
+            ratios = np.minimum(np.abs(actual - wanted.value) / tolerance, 1e300)
+        excess = float(np.where(judged & np.isfinite(actual), ratios, 0).max())
+        return _Comparison(excess, bool((judged & ~np.isfinite(actual)).any()), bool(judged.any()))
 
     def _expected(self, sample: Sample) -> dict[str, Estimate]:
-        reference, names = self.candidate.reference, list(self.candidate.returns)
+        """Each gradient under its input's name, and each result under its cotangent's."""
+        reference = self.candidate.reference
         if reference.measure:
             return {
                 name: Estimate(value, error + 4 * self.unit * np.abs(value).max())
                 for name, (value, error) in reference.measure(sample).items()
             }
-        roots = [*(reference.gradients[name] for name in names), *self.graphs.values()]
-        found = estimate(
-            roots, sample.by_node, sample.sizes, self.unit, ties=reference.judges_kinks
-        )
+        truth = {name: reference.gradients[name] for name in self.candidate.returns}
+        truth |= zip(reference.having("cotangent"), (y for y, _ in reference.seeds), strict=True)
+        roots = [*truth.values(), *self.graphs.values()]
+        found = estimate(roots, sample.by_node, sample.sizes, self.unit, ties=reference.is_rule)
         own = {
             name: np.nan_to_num(each.error, posinf=0)
-            for name, each in zip(self.graphs, found[len(names) :], strict=True)
+            for name, each in zip(self.graphs, found[len(truth) :], strict=True)
         }
         return {
             name: Estimate(value, np.maximum(error, own.get(name, 0)))
-            for name, (value, error) in zip(names, found, strict=False)
+            for name, (value, error) in zip(truth, found, strict=False)
         }
+
+    def is_rounding(self, trial: Trial, name: str) -> bool:
+        """Whether the error jumps about when the inputs barely move, as no formula's does.
+
+        Each array is scaled as a whole, which keeps its ties and its zeros.
+        """
+        if trial.sample.reference.measure and np.prod(trial.sample.shape) > _MOST_DIFFERENCES / 5:
+            return False
+        errors = []
+        for nudge in _NUDGES:
+            near = self._scaled(trial, 1 + nudge * self.unit / UNITS["float32"])
+            errors.append(near.run.gradients[name] - near.expected[name])
+        with np.errstate(all="ignore"):
+            unexplained = np.abs(trial.run.gradients[name] - trial.expected[name])
+            unexplained = np.nan_to_num(unexplained - MARGIN * np.ptp(errors, axis=0))
+            largest = np.nanmax(np.abs(trial.run.gradients[name] - trial.expected[name]))
+        return bool(unexplained.max() * trial.excess[name] <= largest)
+
+    def _scaled(self, trial: Trial, factor: float) -> Trial:
+        sample = trial.sample
+        fixed = sample.reference.constants_for(self.handover.absent)
+        moved = sample.reference.having("data", "param", "state", "cotangent").keys() - fixed.keys()
+        values = {name: sample.values[name] * factor for name in moved}
+        return self.attempt_sample(replace(sample, values={**sample.values, **values})) or trial
 
     def calibrated(self, first: Trial, coarser: list[str]) -> "Tester":
         """Widens the tolerance to the first of `coarser` dtypes whose rounding explains `first`."""
@@ -137,11 +208,9 @@ class Tester:
 
     def _is_noise(self, trial: Trial, names: list[str]) -> bool:
         """A wrong formula's error moves smoothly with the inputs. Rounding error jumps about."""
-        sample, errors = trial.sample, []
-        moved = sample.reference.having("data", "param", "state", "cotangent")
+        errors = []
         for sign in (1, 0, -1):
-            values = {name: sample.values[name] * (1 + sign * _JIGGLE) for name in moved}
-            near = self.attempt_sample(replace(sample, values={**sample.values, **values})) or trial
+            near = self._scaled(trial, 1 + sign * _JIGGLE)
             parts = [(near.run.gradients[name] - near.expected[name]).ravel() for name in names]
             errors.append(np.concatenate(parts))
         curvature = np.abs(errors[0] - 2 * errors[1] + errors[2]).mean()

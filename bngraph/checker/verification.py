@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bngraph.checker.arrays import Storage
+from bngraph.checker.arrays import Handover
 from bngraph.checker.front_ends import front_end_for, source_file
 from bngraph.checker.report import Report
 from bngraph.checker.request import Request, Wiring
@@ -50,15 +50,15 @@ def verify(
         wiring=Wiring(dict(bind or {}), order),
         options=options,
         opaque=opaque,
-        storage=_storage(device, dtype) if opaque else Storage(),
+        handover=_handover(device, dtype) if opaque else Handover(),
         shape=shape,
         signature=None if signature is None else Path(signature),
     )
     return front_end_for(request)(request)
 
 
-def _storage(device: Any, dtype: Any) -> Storage:
+def _handover(device: Any, dtype: Any) -> Handover:
     place = str(device or "cpu").lower()
     if not re.fullmatch(r"cpu|cuda(:\d+)?", place):
         raise OptionError(f"the device must be cpu or cuda, not {device!r}")
-    return Storage(float_dtype(dtype or "float32"), place)
+    return Handover(float_dtype(dtype or "float32"), place)

@@ -1,6 +1,9 @@
 """The command line. Each command imports its machinery only when it runs, to start quickly."""
 
+import io
+import os
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -53,11 +56,25 @@ app.command()(bench)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Exit code 1 is kept for a refutation or a failed check, so no error ends in a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="bngraph")
-    except Error as error:
-        print(f"error: {error}", file=sys.stderr)
+    except SystemExit as stop:
+        # Typer itself gives 1 for a closed pipe and for the end of input.
+        if stop.code == 1 and not isinstance(stop.__context__, typer.Exit | None):
+            sys.exit(BAD_INPUT)
+        raise
+    except Exception as error:
+        if os.environ.get("BNGRAPH_TRACEBACK"):
+            traceback.print_exc()
+        print(f"error: {_describe(error)}", file=sys.stderr)
         sys.exit(BAD_INPUT)
-    except MemoryError as error:
-        print(f"error: out of memory: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    kind = "out of memory" if isinstance(error, MemoryError) else type(error).__name__
+    return " ".join(f"{kind}: {error}".split())

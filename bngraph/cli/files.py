@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bngraph.backends.libraries import numpy_dtype
 from bngraph.errors import ArrayError
 from bngraph.graph.evaluation import Array
 from bngraph.support.files import replacing
@@ -32,10 +33,15 @@ def read_archive(path: Path) -> dict[str, Array]:
             "write it again with numpy.savez"
         ) from None
     return {
-        name: array.astype(array.dtype.newbyteorder("="), copy=False)
-        for name, array in members.items()
-        if isinstance(array, np.ndarray)
+        name: _native(array) for name, array in members.items() if isinstance(array, np.ndarray)
     }
+
+
+def _native(array: Array) -> Array:
+    """`numpy.savez` stores a bfloat16 as two bytes of no type."""
+    if array.dtype == np.dtype("V2"):
+        return array.view(numpy_dtype("bfloat16"))
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def write_archive(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -52,7 +52,7 @@ def load_file(path: Path) -> ModuleType:
 
 def load_rule(target: str) -> Rule:
     path, name = split_target(target)
-    if name is None and path.suffix != ".py":
+    if name is None and path.suffix.lower() != ".py":
         shipped = shipped_rules()
         if target in shipped:
             return shipped[target]

@@ -94,7 +94,8 @@ def _normal(form: Form, rng: np.random.Generator) -> Array:
 
 
 def _converted(name: str, array: Array, dtype: str | None) -> Array:
-    if dtype is None or array.dtype.kind not in "iuf" or dtype not in FLOATS:
+    is_number = array.dtype.kind in "iuf" or array.dtype.name in FLOATS
+    if dtype is None or not is_number or dtype not in FLOATS:
         return array
     with np.errstate(over="ignore"):
         converted = array.astype(numpy_dtype(dtype))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -34,7 +34,7 @@ class Value(NamedTuple):
 
 
 def flat(dims: Iterable[Dim]) -> Dim:
-    return tuple(axis for dim in dims for axis in dim)
+    return sum(dims, ())
 
 
 def dims_text(dims: Dims) -> str:
@@ -63,6 +63,7 @@ def exact(number: float) -> Fraction:
     return binary
 
 
+@lru_cache(maxsize=256)
 def constant(number: float) -> Node:
     """Like `exact`, and it also knows roots and pi, as in `sqrt(2 / pi)`."""
     if math.isinf(number):

@@ -10,6 +10,8 @@ from bngraph.backends.interface import Library
 from bngraph.errors import ArrayError
 from bngraph.schedule.arrays import ITEM_BYTES, Form
 
+_ANY_ADDRESS = 1 << 46
+
 
 class WriteGuard:
     """Refuses to overwrite an array that is read-only, or that shares memory with another."""
@@ -17,6 +19,7 @@ class WriteGuard:
     def __init__(self, written: Mapping[str, str], forms: Mapping[str, Form]) -> None:
         """`written` maps each array that will be overwritten to its name in messages."""
         self.written, self.forms = written, forms
+        self.folded = {name for name in written if _overlaps_itself(forms[name])}
         spans = {name: _span(form) for name, form in forms.items() if all(form.shape)}
         # Two arrays can meet only if the distance between their addresses lies in this range.
         self.pairs = [
@@ -31,7 +34,7 @@ class WriteGuard:
         self, library: Library, arrays: Mapping[str, Any], addresses: Mapping[str, int]
     ) -> None:
         for name, shown in self.written.items():
-            if not library.writable(arrays[name]):
+            if name in self.folded or not library.writable(arrays[name]):
                 raise ArrayError(
                     f"{shown} is read-only or overlaps itself, but it is updated in place: pass a "
                     "writable array"
@@ -44,6 +47,13 @@ class WriteGuard:
                     f"{self.written[name]} is updated in place, but shares memory with "
                     f"{self.written.get(other, other)}: give it an array of its own"
                 )
+
+
+def _overlaps_itself(form: Form) -> bool:
+    """Two elements that meet differ first along some dimension, where one can be taken as 0."""
+    array = _outline(form, _ANY_ADDRESS)
+    firsts = (array[(0,) * at] for at in range(array.ndim if all(form.shape) else 0))
+    return any(np.shares_memory(part[:1], part[1:]) for part in firsts)
 
 
 def _span(form: Form) -> tuple[int, int]:

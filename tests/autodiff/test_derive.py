@@ -105,6 +105,7 @@ def evaluate_formulas(formulas, case, cotangents):
 
     scope = {**ON_TORCH, "sum": ON_TORCH["total"], "max": ON_TORCH["largest"], "eps": 0.3}
     scope |= {"size": size, "where": where, "pi": torch.tensor(np.pi, dtype=torch.float64)}
+    scope["prod"] = ON_TORCH["product"]
     scope["position"] = lambda axis: spread(np.arange(float(size(axis))), [axis])
     scope |= {name: spread(array, PATTERNS[name].split()) for name, array in case.inputs.items()}
     scope |= dict(zip(cotangents, map(spread, case.cotangents, case.result_axes), strict=True))

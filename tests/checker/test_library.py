@@ -10,6 +10,7 @@ import pytest
 import bngraph as bg
 from bngraph import rules
 from bngraph.testing import assert_backward
+from tests.autodiff.random_rules import random_case
 from tests.checker.backwards import numpy_batch_norms
 
 BN = rules.batch_norm
@@ -199,12 +200,27 @@ def test_verify_runs_under_a_profiler():
         assert bg.verify(numpy_batch_norms.paper, BN, layout="NC").verdict == "proved"
 
 
-@pytest.mark.sample(5)
-@pytest.mark.parametrize("name", ["batch_norm", "layer_norm", "group_norm", "instance_norm"])
+def emitted_backward(rule, **sizes):
+    exec(
+        bg.emit(rule, to="numpy", **sizes)[f"{rule.name}.py"], namespace := {"__name__": "emitted"}
+    )
+    return namespace[f"{rule.name}_backward"]
+
+
+@pytest.mark.sample(6)
+@pytest.mark.parametrize("name", rules.__all__)
 @pytest.mark.parametrize("layout", [None, "NHWC"])
 def test_the_emitted_numpy_backward_is_proved(name, layout):
-    rule, namespace = getattr(rules, name), {"__name__": "emitted"}
-    exec(bg.emit(rule, to="numpy")[f"{name}.py"], namespace)
+    rule = getattr(rules, name)
+    backward = emitted_backward(rule)
     for switches in rule.settings():
-        report = bg.verify(namespace[f"{name}_backward"], rule, layout=layout, **switches)
-        assert (report.verdict, report.warnings) == ("proved", [])
+        report = bg.verify(backward, rule, layout=layout, **switches)
+        assert (report.verdict, report.warnings) == ("proved", []), report
+
+
+@pytest.mark.sample(12)
+@pytest.mark.parametrize("seed", range(120))
+def test_so_is_that_of_a_random_rule(seed):
+    case = random_case(seed)
+    report = bg.verify(emitted_backward(case.definition), case.definition)
+    assert report.verdict == "proved", f"{case.rule}\n{report}"

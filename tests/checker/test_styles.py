@@ -7,6 +7,7 @@ from tests.checker.backwards import (  # noqa: F401
     numpy_other_layers,
     own_forwards,
     torch_code,
+    wider_language,
 )
 
 

@@ -184,7 +184,7 @@ def test_shared_work_is_written_once():
             ast.unparse(node) for node in ast.walk(function) if isinstance(node, ast.BinOp)
         ]
         assert operations.count("x - mean") <= 1
-    assert source.count("\n    inv_std = 1 / np.sqrt(") == 1
+    assert source.count("var + eps\n") == 1
 
 
 def test_modes_with_different_numbers_of_results_are_refused():

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import sympy
 
+from bngraph.checker.assumptions import count_clamps
 from bngraph.checker.diagnosis.vocabulary import Polynomial, Symbol, Vocabulary, powers, terms
-from bngraph.checker.proof import count_clamps
 from bngraph.checker.samples import Sample
 from bngraph.frontends.axes import exact
 from bngraph.graph.evaluation import Array, evaluate
@@ -43,6 +43,7 @@ class Basis(Vocabulary):
         self._expanded: dict[Node, Polynomial] = {}
         self._settled: dict[Node, Polynomial] = {}
         self._solved: dict[Symbol, Polynomial] = {}
+        self._entered: list[Node] = []
         self._own = walk([*self.reference.forward, *self.reference.gradients.values()])
         self._landmarks = [n for n in self._own if n.boolean or n in self.reference.labels]
         self._cotangents = {each.node for each in self.reference.having("cotangent").values()}
@@ -134,9 +135,13 @@ class Basis(Vocabulary):
 
     def __call__(self, root: Node) -> Polynomial:
         known = self._expanded | self._settled
-        for node in walk([root], stop=known):
-            if node not in self._expanded:
-                self._expanded[node] = known[node] if node in known else self._expand(node)
+        self._entered.append(root)
+        try:
+            for node in walk([root], stop=known):
+                if node not in self._expanded:
+                    self._expanded[node] = known[node] if node in known else self._expand(node)
+        finally:
+            self._entered.pop()
         return self._expanded[root]
 
     def _expand(self, node: Node) -> Polynomial:
@@ -147,7 +152,9 @@ class Basis(Vocabulary):
         if node.op in ("eq", "ne") and np.ptp(1 * self.value(node)) == 0:
             return sympy.Integer(int(self.value(node).all()))
         if node.args and node not in self._own:
-            for landmark in (each for each in self._landmarks if each.axes == node.axes):
+            alike = (each for each in self._landmarks if each.axes == node.axes)
+            # A landmark that is being expanded may be what asked for this node.
+            for landmark in (each for each in alike if each not in self._entered):
                 if self.coincide(node, landmark) and landmark.boolean == node.boolean:
                     return self(landmark)
                 if node.boolean and landmark.boolean and self.coincide(1 - node, landmark):

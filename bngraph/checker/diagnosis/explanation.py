@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from bngraph.autodiff.naming import Namer
+from bngraph.checker.assumptions import untied
 from bngraph.checker.diagnosis import lookalikes
 from bngraph.checker.diagnosis.basis import Basis, TooLargeError
 from bngraph.checker.diagnosis.comparison import differences
 from bngraph.checker.diagnosis.identities import identities
-from bngraph.checker.proof import Proof, conditions_of, untied
+from bngraph.checker.proof import Proof, conditions_of
 from bngraph.checker.samples import Recipe, usual_sizes
 from bngraph.checker.trials import Tester, Trial
 from bngraph.frontends.traces import Traced
@@ -56,8 +57,9 @@ class Explanation:
     def _mistakes(self, of: str, failing: Trial) -> Iterator[str]:
         """From the most telling kind of explanation to the least. Empty ones do not apply."""
         probe, traced = self.probe, self.proof.traced
-        if of in probe.run.absent:
-            yield f"the gradient is missing: the function returns None for d{of}"
+        if of in failing.run.absent:
+            where = f" where {failing.condition}" * bool(failing.condition)
+            yield f"the gradient is missing: the function returns None for d{of}{where}"
         for branch in self.proof.branches:
             if branch.condition == failing.condition and not probe.fails(of):
                 found = self.term_by_term(of, branch.traced)

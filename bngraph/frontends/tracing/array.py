@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 from bngraph.frontends.axes import Dim, Dims, constant, dims_text, flat
+from bngraph.frontends.traces import Circumstance
+from bngraph.frontends.tracing.integers import check_range, result_dtype
 from bngraph.frontends.tracing.memory import WHOLE, Buffer, Key, Loop
+from bngraph.frontends.tracing.observables import Choice, float_dtype_of
+from bngraph.frontends.tracing.picking import Picks, along_short_axis, picked, replaced
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Shape, Size, node_of_size, symbolic_shape
+from bngraph.graph.formulas import formula
 from bngraph.graph.node import Node, apply, input_node
 from bngraph.prover.domain import Sign, signs
+
+_COMPARISONS = ("greater", "greater_equal", "less", "less_equal", "equal_elements", "not_equal")
 
 
 def _operator(name: str, *, reflected: bool = False) -> Any:
     def method(self: Symbolic, *others: object) -> Any:
+        if name in _COMPARISONS:
+            ACTIVE.get().account_for_operation()
         return self.call(name, (*others, self) if reflected else (self, *others), {})
 
     return method
@@ -42,16 +51,16 @@ class Symbolic:
     # Of two operands, the class with the higher rank gives the result its kind.
     rank: ClassVar[int] = 0
 
-    def __init__(self, buffer: Buffer, dims: Dims, key: Key = WHOLE) -> None:
+    def __init__(self, buffer: Buffer, dims: Dims, key: Key = WHOLE, picks: Picks = ()) -> None:
         if len(set(flat(dims))) < len(flat(dims)):
             stop(f"an array of shape {dims_text(dims)} has one axis twice, as a Jacobian does")
-        self.buffer, self.dims, self.key = buffer, dims, key
+        self.buffer, self.dims, self.key, self.picks = buffer, dims, key, picks
 
     @classmethod
     def holding(
-        cls, node: Node, dims: Dims, order: Dim | None = None, *, boolean: bool = False
+        cls, node: Node, dims: Dims, order: Dim | None = None, *, dtype: Choice | str | None = None
     ) -> Symbolic:
-        return cls(Buffer(node, flat(dims) if order is None else order, boolean=boolean), dims)
+        return cls(Buffer(node, flat(dims) if order is None else order, dtype), dims)
 
     @classmethod
     def call(cls, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -61,7 +70,7 @@ class Symbolic:
 
     @property
     def node(self) -> Node:
-        return self.buffer.read(self.key)
+        return picked(self.buffer.read(self.key), self.picks)
 
     @property
     def shape(self) -> Shape:
@@ -84,15 +93,48 @@ class Symbolic:
         return stored if len(stored) == len(own) else own
 
     def viewed(self, dims: Dims) -> Symbolic:
-        return type(self)(self.buffer, dims, self.key)
+        return type(self)(self.buffer, dims, self.key, self.picks)
 
     def copied(self, order: Dim | None = None) -> Symbolic:
-        return self.holding(self.node, self.dims, order, boolean=self.buffer.boolean)
+        """In the order given, or else certainly in that of its dimensions."""
+        copy = self.holding(self.node, self.dims, order, dtype=self.buffer.dtype)
+        copy.buffer.is_order_certain = order is None
+        return copy
+
+    def shared_or_copied(
+        self, is_shared: Callable[[], bool], copy: Callable[[], Symbolic]
+    ) -> Symbolic:
+        """For what is a view of some arrays and a copy of others. A write has both ways traced."""
+        with ACTIVE.get().deferring() as questions:
+            shared = is_shared()
+        result = self if shared else copy()
+        self.buffer.sharing |= questions
+        result.buffer.sharing |= questions
+        return result
+
+    @property
+    def float_dtype(self) -> Choice | str:
+        """The dtype, as a choice if it is some float type."""
+        if self.buffer.dtype is None:
+            self.buffer.dtype = float_dtype_of(self.buffer.name, with_bfloat16=self.rank > 1)
+        return self.buffer.dtype
+
+    def is_dense(self) -> bool:
+        buffer = self.buffer
+        usual = self.order == flat(self.dims) and set(self.order) <= set(buffer.order)
+        whole = not (self.key or self.picks)
+        if not flat(self.dims) or (usual and whole and buffer.is_order_certain):
+            return True
+        part = f" as {dims_text(self.dims)}" * (flat(self.dims) != buffer.order)
+        yes, no = (f"{buffer.name}{part} is {word}contiguous" for word in ("", "not "))
+        other = Circumstance(*((no, yes) if usual else (yes, no)), strides=True)
+        return usual != ACTIVE.get().ask(other)
 
     def assign(self, value: object) -> Symbolic:
         source = lift(value)
         extra = max(source.ndim - self.ndim, 0)
-        if any(source.dims[:extra]) or not set(flat(self.dims)) <= set(self.buffer.order):
+        stored = {axis for axis in flat(self.dims) if not axis.startswith("?block")}
+        if any(source.dims[:extra]) or not stored <= set(self.buffer.order):
             stop("a write does not fit the array that it goes to")
         dims = broadcast([self, source.viewed(source.dims[extra:])])
         if set(flat(dims)) != set(flat(self.dims)):
@@ -100,7 +142,15 @@ class Symbolic:
         if dims != self.dims:
             # Only a constant array adopts another order of its merged axes.
             self.dims, self.buffer.order = dims, flat(dims)
-        self.buffer.write(self.key, source.node)
+        if self.buffer.integral and not self.buffer.boolean:
+            cast_integers(source, str(self.buffer.dtype))
+        node = source.node
+        if self.picks:
+            node = replaced(self.buffer.read(self.key), self.picks, node)
+        self.buffer.write(self.key, node)
+        return self
+
+    def as_array(self) -> Symbolic:
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -160,10 +210,12 @@ class Symbolic:
         return repr(self)
 
 
-def indices(dim: Dim) -> Iterator[Any]:
+def indices(dim: Dim, block: int = 0) -> Iterator[Any]:
     if not ACTIVE.get().selections.keys().isdisjoint(dim):
         stop("a loop goes over the elements that a mask selects")
-    return iter(Loop(dim) if dim else [0])
+    if len(dim) == 1 and dim[0] in ACTIVE.get().short_axes:
+        return iter(range(0, ACTIVE.get().short_axes[dim[0]], block or 1))
+    return iter(Loop(dim, block) if dim else [0])
 
 
 _SYNONYMS = {"dim": "axis", "dims": "axis", "keepdim": "keepdims", "newshape": "shape"}
@@ -184,7 +236,16 @@ def invoke(
         args = (options.pop("input"), *args)
     if isinstance(function, Creation):
         function = partial(function.make, kind)
-    result = function(*args, **options)
+    # Watching slows every call down, and only these can lead back into the user's code.
+    watcher = sys.gettrace()
+    if not any(callable(arg) or hasattr(type(arg), "__next__") for arg in args):
+        sys.settrace(None)
+    try:
+        result = function(*args, **options)
+    except Exception as error:
+        stop(f"symbolic values cannot pass through it ({type(error).__name__}: {error})")
+    finally:
+        sys.settrace(watcher)
     if out is None:
         return result
     if not isinstance(out, Symbolic):
@@ -203,10 +264,23 @@ class Creation:
 
 
 def _truth(node: Node) -> bool | None:
-    """Settles checks such as `eps > 0` from what is known to be positive."""
+    """Settles checks such as `eps > 0` by the usual signs. Their failing is a circumstance."""
+    session = ACTIVE.get()
+    certain, usual = (_truth_by_signs(node, positive) for positive in ((), session.positive))
+    if certain is not None or usual is None:
+        return certain
+    true, false = formula(node, {}), f"not ({formula(node, {})})"
+    failing = Circumstance(false, true) if usual else Circumstance(true, false)
+    if session.ask(failing):
+        session.assume(failing.denial)
+        return not usual
+    return usual
+
+
+def _truth_by_signs(node: Node, positive: Container[Node]) -> bool | None:
     if node.op == "const":
         return bool(node.attr)
-    known = signs([node], ACTIVE.get().positive)
+    known = signs([node], positive)
     if known[node] is Sign.POSITIVE:
         return True
     if node.op in ("gt", "ge", "eq", "ne"):
@@ -219,20 +293,43 @@ def _truth(node: Node) -> bool | None:
 
 
 def lift(value: Any) -> Symbolic:
-    """A number, a size or a one-element array as a symbolic array."""
+    """A number, a size or a small array as a symbolic array."""
     if isinstance(value, Symbolic):
         return value
     if isinstance(value, Size):
-        return Symbolic.holding(node_of_size(value.expression), ())
-    dims: Dims = ()
+        dtype = "int" if value.expression.is_integer else None
+        return Symbolic.holding(node_of_size(value.expression), (), dtype=dtype)
     tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
     if isinstance(value, (np.ndarray, np.generic, tensor)):
-        if math.prod(value.shape) != 1:
-            stop(f"it uses an array of the fixed shape {tuple(value.shape)}")
-        value, dims = value.item(), ((),) * len(value.shape)
+        return _lift_array(value)
     if not isinstance(value, Real) or math.isnan(value):
-        stop(f"it computes with {value!r:.40}")
-    return Symbolic.holding(constant(float(value)), dims, boolean=isinstance(value, bool))
+        stop(f"it computes with {value!r:.40}", refused=value is None)
+    dtype = "bool" if isinstance(value, bool) else "int" if isinstance(value, Integral) else None
+    return Symbolic.holding(constant(float(value)), (), dtype=dtype)
+
+
+def _lift_array(array: Any) -> Symbolic:
+    """One element, or one for each index of a short axis."""
+    shape, items = tuple(array.shape), array.reshape(-1).tolist()
+    if str(array.dtype).endswith("float32"):
+        # `np.float32(1e-5)` was written for 1e-5.
+        items = [float(str(np.float32(item))) for item in items]
+    parts = list(map(lift, items[:64]))
+    if len(parts) == 1:
+        return parts[0].viewed(((),) * len(shape))
+    found = along_short_axis([part.node for part in parts]) if len(parts) in shape else None
+    if found is None:
+        stop(f"it uses an array of the fixed shape {shape}")
+    axis, node = found
+    dims = tuple((axis,) if length > 1 else () for length in shape)
+    dtype = parts[0].buffer.dtype
+    return Symbolic.holding(apply("ne", node, 0) if dtype == "bool" else node, dims, dtype=dtype)
+
+
+def cast_integers(array: Symbolic, dtype: str) -> None:
+    if not array.buffer.integral:
+        stop(f"a cast to {dtype} rounds")
+    check_range(array.node, dtype)
 
 
 def kind_of(arrays: list[Symbolic]) -> type[Symbolic]:
@@ -269,7 +366,10 @@ def combine(build: Callable[..., Node], *operands: object) -> Symbolic:
     node = build(*(array.node for array in arrays))
     # A comparison of constants folds to 0 or 1, and is still a truth value.
     boolean = node.boolean or (node.op == "const" and _is_test(build, len(arrays)))
-    return kind_of(arrays).holding(node, dims, next(full, None), boolean=boolean)
+    integers = [str(array.buffer.dtype) for array in arrays if array.buffer.integral]
+    whole = len(integers) == len(arrays)
+    dtype = "bool" if boolean else result_dtype(node, integers) if whole else None
+    return kind_of(arrays).holding(node, dims, next(full, None), dtype=dtype)
 
 
 def _is_test(build: Callable[..., Node], arity: int) -> bool:

@@ -28,17 +28,26 @@ def _truth(node: Node) -> Node:
 
 
 def _add(left: Any, right: Any, *, alpha: Any = 1, dtype: Any = None) -> Symbolic:
-    if lift(left).buffer.boolean and lift(right).buffer.boolean:
+    left, right = lift(left), lift(right)
+    if left.buffer.boolean and right.buffer.boolean:
         return primitive("or")(left, right)
-    return _formula(lambda a, b, weight: a + weight * b)(left, right, alpha, dtype=dtype)
+    # `a + a * 0` turns an infinity into NaN, and over the reals does nothing.
+    if right.node.op == "mul" and right.node.args == (left.node, ZERO):
+        right = right.holding(ZERO, right.dims)
+    return shapes.cast(primitive("add")(left, _weighted(right, alpha)), dtype)
 
 
 def _subtract(left: Any, right: Any, *, alpha: Any = 1, dtype: Any = None) -> Symbolic:
-    return _formula(lambda a, b, weight: a - weight * b)(left, right, alpha, dtype=dtype)
+    return shapes.cast(primitive("sub")(left, _weighted(right, alpha)), dtype)
+
+
+def _weighted(value: Any, alpha: Any) -> Any:
+    return value if type(alpha) is int and alpha == 1 else primitive("mul")(alpha, value)
 
 
 def _multiply(left: Any, right: Any, *, dtype: Any = None) -> Symbolic:
-    both = lift(left).buffer.boolean and lift(right).buffer.boolean
+    left, right = lift(left), lift(right)
+    both = left.buffer.boolean and right.buffer.boolean
     return shapes.cast(primitive("and" if both else "mul")(left, right), dtype)
 
 
@@ -63,14 +72,18 @@ def clip(array: Any, min: Any = None, max: Any = None, **named: Any) -> Symbolic
     return primitive("clip")(array, *bounds, **named)
 
 
-def product(values: Any, dtype: Any = None, *, start: Any = 1) -> Any:
+def product(
+    values: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, start: Any = 1
+) -> Any:
     if isinstance(values, Symbolic):
-        stop("`prod` is applied to an array")
-    return values if isinstance(values, Size) else math.prod(values, start=start)
+        whole = reductions.reduced(reductions.prod_over, values, axis, keepdims)
+        return shapes.cast(whole, dtype)
+    total = values if isinstance(values, Size) else math.prod(values, start=start)
+    return total.astype(dtype or "int64") if isinstance(total, Size) else total
 
 
 def _finiteness(answer: bool, array: Any) -> Symbolic:
-    return lift(array).holding(ONE if answer else ZERO, lift(array).dims, boolean=True)
+    return lift(array).holding(ONE if answer else ZERO, lift(array).dims, dtype="bool")
 
 
 def _any(array: Symbolic, axis: Any = None, keepdims: bool = False) -> Symbolic:
@@ -88,8 +101,11 @@ def _full(
 def _full_like(
     array: Symbolic, fill_value: Any, dtype: Any = None, *, memory_format: Any = None
 ) -> Symbolic:
-    own = bool if array.buffer.boolean else None
-    return shapes.filled(type(array), array.dims, fill_value, dtype or own, array.order)
+    own = array.buffer.dtype
+    own = f"torch.{own}" if isinstance(own, str) else own
+    order = None if "contiguous" in str(memory_format) else array.order
+    node = fill_value if isinstance(fill_value, Node) else lift(fill_value).node
+    return shapes.filled(type(array), array.dims, node, own if dtype is None else dtype, order)
 
 
 def _constant(value: Node) -> Creation:
@@ -112,19 +128,16 @@ _PRIMITIVES = {
     "rsqrt": "rsqrt", "erf": "erf", "expit": "sigmoid", "abs": "abs",
     "absolute": "abs", "maximum": "maximum", "minimum": "minimum", "fmax": "maximum",
     "fmin": "minimum", "greater": "gt", "greater_equal": "ge", "equal_elements": "eq",
-    "not_equal": "ne",
+    "not_equal": "ne", "rint": "round", "fix": "trunc",
+    **{f"arc{op[1:]}": op for op in ("asin", "acos", "atan", "atan2")},
 }  # fmt: skip
 _FORMULAS: dict[str, Callable[..., Node]] = {
-    "positive": lambda a: a,
     "square": lambda a: a**2,
     "reciprocal": lambda a: 1 / a,
-    "log1p": lambda a: apply("log", 1 + a),
-    "expm1": lambda a: apply("exp", a) - 1,
     "cosh": lambda a: (apply("exp", a) + apply("exp", -a)) / 2,
     "sinh": lambda a: (apply("exp", a) - apply("exp", -a)) / 2,
     "logaddexp": lambda a, b: apply("log", apply("exp", a) + apply("exp", b)),
     "hypot": lambda a, b: apply("sqrt", a**2 + b**2),
-    "sign": lambda a: apply("gt", a, 0) - apply("gt", 0, a),
     "heaviside": lambda a, tie: apply("where", apply("eq", a, 0), tie, apply("gt", a, 0)),
     "less": lambda a, b: apply("gt", b, a),
     "less_equal": lambda a, b: apply("ge", b, a),
@@ -143,6 +156,9 @@ COMMON: Table = {
     **{f"{name}_like": _constant_like(value) for name, value in CONSTANTS.items()},
     **{name: partial(_finiteness, name == "isfinite") for name in ("isfinite", "isnan", "isinf")},
     "any": _any,
+    # NumPy copies, and PyTorch does not.
+    "positive": lambda a: a if lift(a).rank > 1 else lift(a).copied(lift(a).order),
+    "eye": indexing.Identity,
     "all": lambda array, *args, **options: ~_any(~shapes.cast(array, bool), *args, **options),
     "hstack": lambda parts: shapes.gather(
         parts, min(lift(parts[0]).ndim - 1, 1), stacked=not lift(parts[0]).dims
@@ -162,7 +178,7 @@ COMMON: Table = {
     "getitem": indexing.getitem,
     "setitem": indexing.setitem,
     "reshape": shapes.reshape,
-    "ravel": shapes.flatten,
+    "ravel": lambda array: shapes.flatten(shapes.contiguous(array)),
     "swapaxes": shapes.swapaxes,
     "moveaxis": shapes.moveaxis,
     "squeeze": shapes.squeeze,

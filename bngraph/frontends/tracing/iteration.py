@@ -1,14 +1,17 @@
 """What `range`, `zip`, `enumerate`, `len` and `sum` do with an axis of symbolic length."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
+
 from bngraph.frontends.axes import Dim
-from bngraph.frontends.tracing import shapes
+from bngraph.frontends.tracing import indexing, shapes
 from bngraph.frontends.tracing.array import Symbolic, indices
+from bngraph.frontends.tracing.memory import UNINITIALISED, Index
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
-from bngraph.frontends.tracing.session import stop
+from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size, as_number, axes_spanning, expression_of, extent
 
 
@@ -18,12 +21,21 @@ class Run:
 
     axes: Dim
     item: Callable[[Any], Any]
+    # If it is not 0, each item is for so many indices.
+    block: int = 0
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.item, indices(self.axes))
+        return map(self.item, indices(self.axes, self.block))
 
     # Iterations that are independent have no order.
     __reversed__ = __iter__
+
+    def as_array(self) -> Symbolic:
+        """For `p[range(N), labels]`."""
+        probe = Size(sympy.Dummy(integer=True, nonnegative=True))
+        if self.block or expression_of(self.item(probe)) != probe.expression:
+            stop("a subscript is a range with a step")
+        return indexing.positions(NumpyArray, self.axes)
 
 
 def axis_range(*bounds: Any) -> Run:
@@ -32,9 +44,58 @@ def axis_range(*bounds: Any) -> Run:
     if expression_of(start) != 0:
         stop("a loop skips a part of an axis")
     count = expression_of(end) / expression_of(step)
+    if not count.is_integer and type(step) is int and step > 1:
+        return Run(axes_spanning(end), lambda start: start, step)
     if not count.is_integer:
         stop(f"a loop goes over {end} in blocks of {step}")
     return Run(axes_spanning(as_number(count)), lambda index: index * step)
+
+
+def blocks(array: Symbolic, size: Any, axis: int = 0) -> Any:
+    """PyTorch's `split`."""
+    count = expression_of(array.shape[axis]) / expression_of(size)
+    if count.is_integer:
+        return shapes.split(array, as_number(count), axis)
+    before = (slice(None),) * (axis % array.ndim)
+    block = axis_range(0, array.shape[axis], size).block
+    return Run(array.dims[axis], lambda at: array[*before, at : at + size], block)
+
+
+def smaller(*values: Any) -> Any:
+    """Knows the end of a block, `min(start + block, n)`."""
+    expressions = list(map(expression_of, values))
+    for end, whole in (expressions, expressions[::-1]) if len(values) == 2 else ():
+        for index in end.atoms(Index) if end is not None else ():
+            if end == index + index.loop.block and whole == extent(index.loop.axes):
+                return Size(index + index.loop.length)
+    return min(*values)
+
+
+def arange(kind: type[Symbolic], *bounds: Any, dtype: Any = None, device: Any = None) -> Any:
+    run = axis_range(*bounds)
+    if len(bounds) > 2 and bounds[2] != 1:
+        return run
+    return shapes.cast(indexing.positions(kind, run.axes), dtype)
+
+
+def _holds_rounds(items: Any, depth: int = 0) -> bool:
+    """Whether a container has something from a loop's rounds, so that its length is not real."""
+    if isinstance(items, Symbolic):
+        return depth > 0 and any("#" in axis for axis in items.node.axes - UNINITIALISED.axes)
+    if isinstance(items, Size):
+        return depth > 0 and bool(items.expression.atoms(sympy.Dummy))
+    parts = items.values() if isinstance(items, dict) else items
+    nested = isinstance(items, list | tuple | dict | set) and depth < 3
+    return nested and any(_holds_rounds(part, depth + 1) for part in parts)
+
+
+def _check_uncounted(items: Any) -> None:
+    """A plain number must not stand for how many rounds a loop has."""
+    session = ACTIVE.get()
+    if not isinstance(items, Sized) and (site := session.site()):
+        session.plain_operations[site] += 1
+    elif (session.loops or session.finished) and _holds_rounds(items):
+        stop("it counts what a loop has gathered")
 
 
 def _is_loop_list(items: Any) -> bool:
@@ -55,6 +116,10 @@ def _as_run(items: Any) -> Run | None:
 
 def length(items: Any) -> Any:
     run = _as_run(items)
+    if run is None:
+        _check_uncounted(items)
+    elif run.block:
+        stop("it counts the blocks of a loop")
     return len(items) if run is None else as_number(extent(run.axes))
 
 
@@ -67,18 +132,32 @@ def total(items: Iterable[Any], start: Any = 0) -> Any:
 
 def zipped(*sequences: Any, strict: bool = False) -> Iterable[Any]:
     runs = [run for run in map(_as_run, sequences) if run is not None]
-    if len(runs) < len(sequences):
+    if runs and len(runs) < len(sequences):
+        stop("a loop over an axis is zipped with a sequence of a fixed length")
+    if not runs:
+        lengths = {len(each) if isinstance(each, Sized) else None for each in sequences}
+        for each in sequences if None in lengths or len(lengths) > 1 else ():
+            _check_uncounted(each)
         return zip(*sequences, strict=strict)
-    if any(set(run.axes) != set(runs[0].axes) for run in runs):
+    if len({(frozenset(run.axes), run.block) for run in runs}) > 1:
         stop("wrong axes: sequences along different axes are zipped", suspect=True)
-    return Run(runs[0].axes, lambda index: tuple(run.item(index) for run in runs))
+    return Run(runs[0].axes, lambda index: tuple(run.item(index) for run in runs), runs[0].block)
 
 
 def enumerated(items: Any, start: int = 0) -> Iterable[Any]:
     run = _as_run(items)
     if run is None:
+        _check_uncounted(items)
         return enumerate(items, start)
+    if run.block:
+        stop("it counts the blocks of a loop")
     return Run(run.axes, lambda index: (index + start, run.item(index)))
+
+
+def sliced(*bounds: Any) -> slice:
+    if not any(isinstance(bound, Size) for bound in bounds):
+        _check_uncounted(iter(()))
+    return slice(*bounds)
 
 
 def nested(*loops: Any) -> Iterator[tuple[Any, ...]]:

@@ -5,20 +5,28 @@ the first round and `n#7.1` in the second. Between them, whatever the first roun
 unknown, so the second stands for every later iteration. Slices that the rounds fill alike are
 merged, and `total += term` becomes a sum. Any other value keeps an axis with a `#` in it, and
 stops the proof if it reaches a result.
+
+A loop in blocks is one over single rows, whose slices have one more dimension, of a length that
+cannot be read. A sum over that dimension is its row's term times a marker. The marker goes only
+if the sum is added to a total, which is then the sum of all rows.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
+from types import FrameType
 from typing import Any, TypeAlias
 
 import sympy
 
 from bngraph.frontends.axes import Dim, rename_axes, signed_terms
-from bngraph.frontends.traces import Overwrite
+from bngraph.frontends.traces import Circumstance, Overwrite
+from bngraph.frontends.tracing.observables import Choice
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size
-from bngraph.graph.node import ZERO, Node, input_node, sum_over
+from bngraph.frontends.tracing.surroundings import plain_state
+from bngraph.graph.node import ZERO, Node, input_node, rebuild, sum_over
 
 # Which slice: each indexed axis, with its name in that round.
 Key: TypeAlias = frozenset[tuple[str, str]]
@@ -39,15 +47,35 @@ def _apart(first: Key, second: Key) -> bool:
 
 
 class Buffer:
-    """`order` has the axes as they lie in memory, which decides whether a reshape copies."""
+    """`order` has the axes as they lie in memory, which decides whether a reshape copies.
 
-    def __init__(self, node: Node, order: Dim, *, boolean: bool = False) -> None:
-        self.order, self.boolean = order, boolean
+    That order is the one for dense inputs, unless `is_order_certain`. A `dtype` of `None` is some
+    float type, about which nothing has been asked yet.
+    """
+
+    def __init__(self, node: Node, order: Dim, dtype: Choice | str | None = None) -> None:
+        self.order, self.dtype, self.is_order_certain = order, dtype, False
         self.argument: str | None = None
+        # They decide whether another array shares this memory, which only a write can show.
+        self.sharing: dict[Circumstance, None] = {}
         self.cells: dict[Key, Node] = {}
         self.write(WHOLE, node)
 
+    @property
+    def boolean(self) -> bool:
+        return self.dtype == "bool"
+
+    @property
+    def integral(self) -> bool:
+        return isinstance(self.dtype, str) and "float" not in self.dtype
+
+    @cached_property
+    def name(self) -> str:
+        return self.argument or ACTIVE.get().describe("array")
+
     def read(self, key: Key) -> Node:
+        if not key and len(self.cells) == 1:
+            return self.cells[WHOLE]
         if any(not (own <= key or _apart(own, key)) for own in self.cells):
             stop("an array is read while a loop has filled only a part of it")
         nearest = max((own for own in self.cells if own <= key), key=len)
@@ -56,6 +84,7 @@ class Buffer:
     def write(self, key: Key, node: Node) -> None:
         session = ACTIVE.get()
         session.note(node)
+        session.asked |= self.sharing
         if self.boolean and not (node.boolean or node.op == "const"):
             stop("numbers are stored in a boolean array")
         if any(not (own <= key or key <= own or _apart(own, key)) for own in self.cells):
@@ -76,8 +105,11 @@ class Index(sympy.Dummy):  # type: ignore[misc]
 
 
 class Loop:
-    def __init__(self, axes: Dim) -> None:
-        self.axes, self.number = axes, ACTIVE.get().count()
+    def __init__(self, axes: Dim, block: int = 0) -> None:
+        self.axes, self.block, self.number = axes, block, ACTIVE.get().count()
+        # What `min(start + block, n)` adds to `start`.
+        self.length = sympy.Dummy("length", integer=True, positive=True)
+        self._marker = input_node(f"block {self.number}", [f"#block{self.number}"])
         # A product of sizes has no order, so the first use of the index settles it.
         self.order: Dim | None = None
         self.written: dict[Cell, None] = {}
@@ -89,6 +121,26 @@ class Loop:
 
     def key(self, round: int) -> Key:
         return frozenset(self.names(round).items())
+
+    def block_dim(self, round: int) -> Dim:
+        name = f"?block{self.number}.{round}"
+        ACTIVE.get().selections[name] = self._marker, ()
+        return (name,)
+
+    def _without_marker(self, node: Node) -> Node | None:
+        """`None` unless `node` is linear in sums over the block."""
+        if node.op == "mul" and node.args[1] is self._marker:
+            return node.args[0]
+        marked = [self._marker.axes <= arg.axes for arg in node.args]
+        is_linear = {
+            **dict.fromkeys(("add", "sub", "neg", "sum"), all(marked)),
+            "mul": sum(marked) == 1,
+            "div": marked == [True, False],
+        }
+        if not is_linear.get(node.op):
+            return None
+        args = [self._without_marker(a) if m else a for a, m in zip(node.args, marked, strict=True)]
+        return rebuild(node, filter(None, args)) if all(args) else None
 
     def restored(self, node: Node, round: int) -> Node:
         return renamed(node, {new: old for old, new in self.names(round).items()})
@@ -103,9 +155,9 @@ class Loop:
             yield Size(index)
             if session.loops[-1] is not self:
                 stop("a loop is left early, or two loops advance together")
-            frame = session.frame()
-            variables.append(dict(frame.f_locals) if frame else {})
-            states.append({name: _plain_state(value) for name, value in variables[-1].items()})
+            frames = list(session.frames())
+            variables.append(dict(frames[0].f_locals) if frames else {})
+            states.append(_plain_states(frames))
             if round == 0:
                 self._hide_first_round()
         session.finished.append(session.loops.pop())
@@ -126,10 +178,10 @@ class Loop:
                 buffer.cells[key] = unknown
 
     def _close(
-        self, first: Mapping[str, Any], second: Mapping[str, Any], states: list[dict[str, Any]]
+        self, first: Mapping[str, Any], second: Mapping[str, Any], states: list[dict[Any, Any]]
     ) -> None:
-        for name in states[1]:
-            if states[1][name] and states[0].get(name) != states[1][name]:
+        for (depth, name), state in states[1].items():
+            if state and states[0].get((depth, name)) != state:
                 stop(f"`{name}` changes from one iteration of a loop to the next")
         variables = {
             (getattr(first.get(name), "buffer", None), getattr(value, "buffer", None))
@@ -169,18 +221,20 @@ class Loop:
                 return node
             start.remove(same)
         step = _total(steps)
-        if not step.axes.isdisjoint(self.axes):
+        term = self._without_marker(step) if self.block else step
+        if term is None or not term.axes.isdisjoint(self.axes):
             return node
-        return _total(start) + sum_over(self.restored(step, 1), self.axes)
+        return _total(start) + sum_over(self.restored(term, 1), self.axes)
 
 
-def _plain_state(value: object) -> list[object]:
-    """The Python numbers and strings in a variable, which a loop could count in unobserved."""
-    if isinstance(value, dict | list | tuple):
-        parts = list(value.values() if isinstance(value, dict) else value)
-    else:
-        parts = [value, *getattr(value, "__dict__", {}).values()]
-    return [part for part in parts if isinstance(part, int | float | str)]
+def _plain_states(frames: list[FrameType]) -> dict[tuple[int, str], list[object]]:
+    states = {}
+    for depth, frame in enumerate(frames):
+        if frame.f_trace is not None:  # not one that called the checker
+            shared = {n: frame.f_globals.get(n) for n in frame.f_code.co_names}
+            for name, value in (shared | dict(frame.f_locals)).items():
+                states[depth, name] = plain_state(value)
+    return states
 
 
 def _total(terms: list[tuple[int, Node]]) -> Node:

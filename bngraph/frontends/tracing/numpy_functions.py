@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bngraph.frontends.axes import flat
-from bngraph.frontends.tracing import reductions, shapes
+from bngraph.frontends.tracing import indexing, reductions, shapes
 from bngraph.frontends.tracing.array import Creation, Symbolic, lift, primitive
 from bngraph.frontends.tracing.common_functions import COMMON, Table
+from bngraph.frontends.tracing.observables import observed_dtype
 from bngraph.frontends.tracing.reductions import max_over, mean_over, sum_over
 from bngraph.frontends.tracing.session import stop
 from bngraph.frontends.tracing.sizes import Size
@@ -53,59 +54,52 @@ def as_array(kind: type[Symbolic], value: Any, dtype: Any = None, order: Any = N
     """Shares memory with `value` where it can. Sizes become an array of objects."""
     if isinstance(value, list | tuple):
         if all(isinstance(item, Size | int) for item in value):
-            return np.array([*value, None], object)[:-1]
+            sizes = [n.astype(dtype or "int64") if isinstance(n, Size) else n for n in value]
+            return np.array([*sizes, None], object)[:-1]
         value = shapes.gather(value)
     array = lift(value)
-    converted = shapes.cast(kind(array.buffer, array.dims, array.key), dtype)
-    return contiguous(converted) if order == "C" else converted
+    if type(array) is not kind:
+        array = kind(array.buffer, array.dims, array.key, array.picks)
+    if order not in (None, "C", "K"):
+        stop(f"an array has the order {order!r}")
+    return shapes.contiguous(array, dtype) if order == "C" else shapes.cast(array, dtype)
 
 
 def new_array(
     kind: type[Symbolic], value: Any, dtype: Any = None, *, copy: Any = True, order: Any = None
 ) -> Any:
     array = as_array(kind, value, dtype, order)
-    return array.copied(array.order) if copy and isinstance(array, Symbolic) else array
+    if copy and isinstance(array, Symbolic):
+        return _copy_as(array, dtype, None if order == "C" else array.order)
+    return array
 
 
-def contiguous(array: Symbolic, dtype: Any = None) -> Symbolic:
-    dense = array.order == flat(array.dims) and set(array.order) <= set(array.buffer.order)
-    return shapes.cast(array if dense else array.copied(), dtype)
+def _copy_as(array: Symbolic, dtype: Any, order: Any) -> Symbolic:
+    copy = array.copied(order)
+    copy.buffer.dtype = shapes.read_dtype(dtype) or copy.buffer.dtype
+    return copy
 
 
-def _astype(array: Symbolic, dtype: Any, *, copy: bool = True) -> Symbolic:
-    converted = shapes.cast(array, dtype)
-    return converted.copied(converted.order) if copy else converted
+def astype(array: Symbolic, dtype: Any, *, copy: bool = True) -> Symbolic:
+    # What is cast after a copy shares nothing with `array`, in any dtype.
+    converted = shapes.cast(array.copied(array.order) if copy else array, dtype)
+    return _copy_as(converted, dtype, converted.order) if copy else converted
 
 
 def _dtype(array: Any) -> Any:
     if isinstance(array, Symbolic):
-        return np.dtype(bool if array.buffer.boolean else float)
+        return observed_dtype(array.float_dtype, np.dtype)
     return int if isinstance(array, Size) else array
 
 
-class _Dtype:
-    """Stands in for a dtype, so that `x.dtype.type(N)` can be given a size."""
+def _take_along(arr: Symbolic, indices: Symbolic, axis: int) -> Symbolic:
+    indexing.assume_not_negative(indices)
+    return indexing.take_along(arr, indices, axis)
 
-    def __init__(self, array: Symbolic) -> None:
-        self.dtype = _dtype(array)
 
-    def type(self, value: Any) -> Any:
-        if isinstance(value, Size) and self.dtype.kind == "f":
-            return value
-        symbolic = isinstance(value, Symbolic)
-        return _astype(value, self.dtype) if symbolic else self.dtype.type(value)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.dtype, name)
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self.dtype == other)
-
-    def __hash__(self) -> int:
-        return hash(self.dtype)
-
-    def __str__(self) -> str:
-        return str(self.dtype)
+def _put_along(arr: Symbolic, indices: Symbolic, values: Any, axis: int) -> None:
+    _take_along(arr, indices, axis)
+    arr.assign(indexing.put_along(arr, indices, values, axis))
 
 
 def _copy(array: Symbolic, order: str = "C") -> Symbolic:
@@ -155,6 +149,8 @@ _FUNCTIONS: Table = {
     ),
     "split": shapes.split,
     "take": _take,
+    "take_along_axis": _take_along,
+    "put_along_axis": _put_along,
     "apply_over_axes": _over_axes,
     "expand_dims": shapes.expand_dims,
     "repeat": shapes.repeat,
@@ -163,10 +159,10 @@ _FUNCTIONS: Table = {
     "column_stack": lambda columns: shapes.gather(columns, 1, stacked=columns[0].ndim == 1),
     "atleast_1d": _at_least(1),
     "atleast_2d": _at_least(2),
-    **dict.fromkeys(("asarray", "asanyarray", "require"), Creation(as_array)),
+    **dict.fromkeys(("asarray", "asanyarray"), Creation(as_array)),
     "array": Creation(new_array),
-    "ascontiguousarray": contiguous,
-    "astype": _astype,
+    "ascontiguousarray": shapes.contiguous,
+    "astype": astype,
     "copy": lambda a, order="K": _copy(a, order),
     "copyto": lambda target, source, where=True: target.assign(
         primitive("where")(where, source, target)
@@ -178,8 +174,8 @@ _FUNCTIONS: Table = {
     "result_type": lambda *items: np.result_type(*map(_dtype, items)),
 }
 _SHARED_METHODS = (
-    "any all take sum mean max min var std reshape ravel transpose swapaxes squeeze repeat clip "
-    "dot astype"
+    "any all take sum prod mean max min var std reshape ravel transpose swapaxes squeeze repeat "
+    "clip dot astype"
 )
 
 
@@ -206,7 +202,7 @@ class NumpyArray(Symbolic):
         "T": shapes.permute,
         "mT": lambda array: shapes.swapaxes(array, -1, -2),
         "size": _FUNCTIONS["size"],
-        "dtype": _Dtype,
+        "dtype": _dtype,
     }
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bngraph.frontends.axes import flat
 from bngraph.frontends.tracing.array import Symbolic, common_dim, kind_of, lift, primitive
+from bngraph.frontends.tracing.integers import result_dtype
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.shapes import flatten, gather
 from bngraph.frontends.tracing.sizes import extent, node_of_size
@@ -23,7 +24,13 @@ def _unmasked(node: Node, axes: Iterable[str], filler: Node) -> tuple[Node, list
     """A reduction over what a mask selects, as one over all elements."""
     selections, listed = ACTIVE.get().selections, list(axes)
     for name in selections.keys() & listed:
-        node = apply("where", selections[name][0], node, filler)
+        mask = selections[name][0]
+        if mask.boolean or mask.op == "const":
+            node = apply("where", mask, node, filler)
+        elif filler is graph.ZERO and not mask.axes <= node.axes:
+            node = apply("mul", node, mask)
+        else:
+            stop("a statistic is taken within a block of a loop")
     return node, [axis for axis in listed if axis not in selections]
 
 
@@ -54,7 +61,13 @@ def reduced(reducer: Reducer, value: Any, axis: Any, keepdims: bool) -> Symbolic
         () if i in chosen else d for i, d in enumerate(array.dims) if keepdims or i not in chosen
     ]
     order = tuple(each for each in array.order if each not in axes)
-    return array.holding(reducer(array.node, axes), tuple(dims), order)
+    node = reducer(array.node, axes)
+    dtype = result_dtype(node, []) if array.buffer.integral else None
+    return array.holding(node, tuple(dims), order, dtype=dtype)
+
+
+def prod_over(node: Node, axes: Iterable[str]) -> Node:
+    return graph.reduce_over("prod", *_unmasked(node, axes, graph.ONE))
 
 
 def min_over(node: Node, axes: Iterable[str]) -> Node:
@@ -113,7 +126,14 @@ def _contract(arrays: list[Symbolic], terms: list[str], result: str) -> Symbolic
         stop("a product runs over one axis twice, as a Jacobian does")
     product = reduce(operator.mul, (array.node for array in arrays))
     summed = flat(dim for label, dim in dims.items() if label not in result)
-    return kind_of(arrays).holding(sum_over(product, summed), tuple(dims[c] for c in result))
+    node, kept, dtype = sum_over(product, summed), tuple(dims[c] for c in result), None
+    if len(arrays) == 1 and sorted(result) == sorted(terms[0]):
+        return arrays[0].viewed(kept)
+    if all(array.buffer.boolean for array in arrays):
+        stop("a product of boolean arrays does not count")
+    if all(array.buffer.integral for array in arrays):
+        dtype = result_dtype(node, [str(array.buffer.dtype) for array in arrays])
+    return kind_of(arrays).holding(node, kept, dtype=dtype)
 
 
 def matmul(left: Any, right: Any) -> Symbolic:

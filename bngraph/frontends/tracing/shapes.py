@@ -8,10 +8,16 @@ import sympy
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from bngraph.frontends.axes import Dim, Dims, dims_text, flat, rename_axes
-from bngraph.frontends.tracing.array import Symbolic, broadcast, lift, primitive
+from bngraph.frontends.traces import Circumstance
+from bngraph.frontends.tracing.array import Symbolic, broadcast, cast_integers, lift, primitive
+from bngraph.frontends.tracing.observables import Choice, is_undecided
+from bngraph.frontends.tracing.picking import along_short_axis
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size, axes_spanning, expression_of, extent
 from bngraph.graph.node import Node
+
+_DEPENDENT = "a list's items depend on each other"
+_FLOATS = ("float16", "bfloat16", "float32", "float64", "float128")
 
 
 def listed(items: Sequence[Any]) -> list[Any]:
@@ -20,7 +26,9 @@ def listed(items: Sequence[Any]) -> list[Any]:
     return list(items[0] if packed else items)
 
 
-def reshape(array: Symbolic, *lengths: Any, shape: Any = None, order: str = "C") -> Symbolic:
+def reshape(
+    array: Symbolic, *lengths: Any, shape: Any = None, order: str = "C", may_copy: bool = True
+) -> Symbolic:
     if order != "C":
         stop(f"a reshape has the order {order!r}")
     wanted = [expression_of(length) for length in listed(lengths if shape is None else [shape])]
@@ -43,7 +51,21 @@ def reshape(array: Symbolic, *lengths: Any, shape: Any = None, order: str = "C")
         for dim in dims
         if len(dim) > 1
     )
-    return (array if adjacent else array.copied()).viewed(tuple(dims))
+    new = {dim for dim in dims if len(dim) > 1} - set(array.dims)
+    if not may_copy or not new or (adjacent and array.buffer.is_order_certain):
+        return array.viewed(tuple(dims))
+
+    def is_view() -> bool:
+        words = ACTIVE.get().describe("reshape")
+        view, copy = f"{words} gives a view", f"{words} gives a copy"
+        other = Circumstance(*((copy, view) if adjacent else (view, copy)), strides=True)
+        return array.is_dense() or adjacent != ACTIVE.get().ask(other)
+
+    return array.shared_or_copied(is_view, array.copied).viewed(tuple(dims))
+
+
+def contiguous(array: Symbolic, dtype: Any = None) -> Symbolic:
+    return cast(array.shared_or_copied(array.is_dense, array.copied), dtype)
 
 
 def _scrambled(array: Symbolic, wanted: list[Any]) -> Symbolic:
@@ -101,7 +123,9 @@ def expand_dims(array: Any, axis: Any) -> Symbolic:
 def squeeze(array: Symbolic, *positions: Any, axis: Any = None) -> Symbolic:
     given = listed(positions if axis is None else [axis])
     chosen = normalize_axis_tuple(given or range(array.ndim), array.ndim)
-    return array.viewed(tuple(d for i, d in enumerate(array.dims) if d or i not in chosen))
+    # A real axis goes too where its length is 1, which the comparison makes a branch on sizes.
+    kept = (d for i, d in enumerate(array.dims) if i not in chosen or array.shape[i] != 1)
+    return array.viewed(tuple(kept))
 
 
 def _padded(array: Symbolic, rank: int) -> Dims:
@@ -149,44 +173,77 @@ def split(array: Symbolic, count: Any, axis: int = 0) -> Symbolic:
 
 def cast(array: Symbolic, dtype: Any) -> Symbolic:
     """A change of precision changes nothing over the reals. It copies unless it is a no-op."""
-    name = dtype_name(dtype)
-    if name is None or name == ("bool" if array.buffer.boolean else "float64"):
+    wanted, own = read_dtype(dtype), array.buffer.dtype
+    if wanted is None or wanted == own:
         return array
-    if name == "bool":
+    if wanted == "bool":
         return primitive("ne")(array, 0)
-    if "float" not in name and not array.buffer.boolean:
-        stop(f"a cast to {name} rounds")
-    ACTIVE.get().uses_half |= name not in ("float32", "float64", "float128") and "float" in name
-    return array.holding(array.node, array.dims, array.order)
+
+    def copy() -> Symbolic:
+        return array.holding(array.node, array.dims, array.order, dtype=wanted)
+
+    def is_same() -> bool:
+        first, second = sorted([array.float_dtype, wanted], key=lambda each: isinstance(each, str))
+        if isinstance(first, str):
+            return first == second
+        return first.is_named(second) if isinstance(second, str) else first.equals(second)
+
+    if isinstance(wanted, str) and "float" not in wanted:
+        cast_integers(array, wanted)
+        return copy()
+    ACTIVE.get().uses_half |= wanted in ("float16", "bfloat16")
+    return copy() if array.buffer.integral else array.shared_or_copied(is_same, copy)
 
 
-def dtype_name(dtype: Any) -> str | None:
-    if dtype is None:
-        return None
-    return str(dtype)[6:] if str(dtype).startswith("torch.") else np.dtype(dtype).name
+def read_dtype(dtype: Any) -> Choice | str | None:
+    if is_undecided(dtype):
+        choice: Choice = dtype.choice
+        return choice
+    if dtype is None or isinstance(dtype, Choice):
+        return dtype
+    name = str(dtype)[6:] if str(dtype).startswith("torch.") else np.dtype(dtype).name
+    if name not in _FLOATS and name != "bool" and "int" not in name:
+        stop(f"it uses the dtype {name}")
+    return name
 
 
 def filled(kind: type[Symbolic], dims: Dims, value: Any, dtype: Any, order: Dim | None) -> Symbolic:
-    name = dtype_name(dtype) or "float64"
-    if name != "bool" and "float" not in name:
-        stop(f"an array of {name} rounds what is stored in it")
-    ACTIVE.get().uses_half |= name.endswith("16")
+    own = read_dtype(dtype)
+    if isinstance(own, str) and own != "bool" and "float" not in own:
+        stop(f"an array of {own} rounds what is stored in it")
+    ACTIVE.get().uses_half |= own in ("float16", "bfloat16")
+    if not isinstance(value, Node) and own is None and lift(value).buffer.integral:
+        own = "bool" if lift(value).buffer.boolean else "int64"
     node = value if isinstance(value, Node) else lift(value).node
-    return kind.holding(node, dims, order, boolean=name == "bool")
+    array = kind.holding(node, dims, order, dtype=own)
+    array.buffer.is_order_certain = order is None
+    return array
 
 
 def gather(items: Any, axis: int = 0, *, stacked: bool = True) -> Symbolic:
-    """The array that a list makes, to which each round of a loop has added one item."""
+    """The array that a list makes: of a loop's rounds, or of the parts along a short axis."""
     if isinstance(items, Symbolic):
         items = list(iter(items))
     arrays = [gather(item) if isinstance(item, list | tuple) else lift(item) for item in items]
-    dims, new = list(arrays[0].dims), _loop_axes(arrays)
+    dims, (new, node) = list(arrays[0].dims), _joined(arrays)
+    block = next((each for each in flat(dims) if each.startswith("?block")), None)
+    if block and (stacked or dims[axis] != (block,)):
+        stop("the blocks of a loop are joined along another axis")
     if stacked:
-        dims.insert(normalize_axis_index(axis, len(dims) + 1), tuple(new.values()))
+        dims.insert(normalize_axis_index(axis, len(dims) + 1), new)
     else:
-        dims[axis] = tuple(new.values()) + dims[axis]
-    node = rename_axes(arrays[0].node, new) or stop("a list's items depend on each other")
-    return arrays[0].holding(node, tuple(dims))
+        dims[axis] = new + tuple(each for each in dims[axis] if each != block)
+    whole = all(array.buffer.integral for array in arrays)
+    return arrays[0].holding(node, tuple(dims), dtype="int64" if whole else None)
+
+
+def _joined(arrays: list[Symbolic]) -> tuple[Dim, Node]:
+    nodes, alike = [array.node for array in arrays], len({array.dims for array in arrays}) == 1
+    is_plain = not any("#" in axis for node in nodes for axis in node.axes ^ nodes[0].axes)
+    if alike and is_plain and (found := along_short_axis(nodes, flat(arrays[0].dims))):
+        return (found[0],), found[1]
+    new = _loop_axes(arrays)
+    return tuple(new.values()), rename_axes(nodes[0], new) or stop(_DEPENDENT)
 
 
 def _loop_axes(arrays: list[Symbolic]) -> dict[str, str]:
@@ -196,8 +253,13 @@ def _loop_axes(arrays: list[Symbolic]) -> dict[str, str]:
     first = arrays[0].node
     own = first.axes - arrays[-1].node.axes
     loop = next((each for each in ACTIVE.get().finished if own & {*each.names(0).values()}), None)
-    if loop is None or len(arrays) != 2 or arrays[0].dims != arrays[1].dims:
+    if loop is None or len(arrays) != 2:
+        stop("arrays are joined that are not the iterations of one loop")
+    blocks = [loop.block_dim(round) if loop.block else None for round in range(2)]
+    shapes = [[d != b and d for d in a.dims] for a, b in zip(arrays, blocks, strict=True)]
+    if shapes[0] != shapes[1] or (loop.block and blocks[0] not in arrays[0].dims):
         stop("arrays are joined that are not the iterations of one loop")
     if loop.restored(first, 0) is not loop.restored(arrays[1].node, 1):
-        stop("a list's items depend on each other")
+        stop(_DEPENDENT)
+    ACTIVE.get().has_joined_rounds = True
     return {loop.names(0)[axis]: axis for axis in loop.order or loop.axes}

@@ -10,9 +10,12 @@ from functools import cache, reduce
 from numbers import Integral, Real
 from typing import Any, NoReturn, SupportsIndex
 
+import numpy as np
 import sympy
 
 from bngraph.frontends.axes import Dim, Dims, exact
+from bngraph.frontends.tracing.integers import HIGHEST_DEGREE
+from bngraph.frontends.tracing.observables import is_undecided
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.graph.node import Node, const, size, sum_over
 
@@ -34,6 +37,8 @@ def expression_of(number: object) -> Any:
     """A number or a size as a sympy expression; `None` for anything else."""
     if isinstance(number, Size):
         return number.expression
+    if isinstance(number, np.ndarray) and not number.ndim:
+        number = number.item()
     if isinstance(number, Integral):
         return sympy.Integer(int(number))
     if isinstance(number, Real) and math.isfinite(number):
@@ -53,6 +58,8 @@ def node_of_size(expression: Any) -> Node:
     if expression.is_Dummy:
         stop("a loop's index is used as a number")
     if expression.is_Symbol and expression.name in ACTIVE.get().selections:
+        if expression.name.startswith("?block"):
+            stop("the length of a loop's block is used as a number")
         return sum_over(*ACTIVE.get().selections[expression.name])
     if expression.is_Symbol:
         return size([expression.name])
@@ -111,13 +118,20 @@ def _arithmetic(combine: Callable[[Any, Any], Any], *, reflected: bool = False) 
         operands = [self.expression, expression_of(other)]
         if operands[1] is None:
             return NotImplemented
-        return as_number(combine(*(reversed(operands) if reflected else operands)))
+        result = as_number(combine(*(reversed(operands) if reflected else operands)))
+        own = other.dtype if isinstance(other, Size) else getattr(other, "dtype", None)
+        widths = [str(each) for each in (self.dtype, own) if "int" in str(each)]
+        whole = isinstance(result, Size) and isinstance(other, Size | Integral)
+        if widths and whole and combine is not operator.truediv:
+            return result.astype(max(widths, key=lambda name: np.dtype(name).itemsize))
+        return result
 
     return method
 
 
 def _comparison(relation: Callable[[Any, Any], Any]) -> Any:
     def method(self: Size, other: object) -> Any:
+        ACTIVE.get().account_for_operation()
         right = expression_of(other)
         return NotImplemented if right is None else _holds(relation, self.expression, right)
 
@@ -129,8 +143,9 @@ class Size:
 
     __array_ufunc__: Any = None
 
-    def __init__(self, expression: Any) -> None:
-        self.expression = expression
+    def __init__(self, expression: Any, dtype: str | None = None) -> None:
+        """`dtype` is that of a NumPy integer. Python's own cannot wrap around."""
+        self.expression, self.dtype = expression, dtype
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
@@ -146,7 +161,7 @@ class Size:
     __gt__, __ge__ = _comparison(sympy.Gt), _comparison(sympy.Ge)
 
     def __neg__(self) -> Size:
-        return Size(-self.expression)
+        return Size(-self.expression, self.dtype)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -163,10 +178,24 @@ class Size:
         return repr(self)
 
     def item(self) -> Size:
-        return self
+        return Size(self.expression)
 
-    def astype(self, _: object) -> Size:
-        return self
+    def astype(self, dtype: Any) -> Size:
+        real = np.dtype(dtype.usual if is_undecided(dtype) else dtype)
+        if real.kind == "f":
+            return self.item()
+        whole = self.whole().expression
+        if real.kind != "i" or not whole.is_polynomial():
+            stop(f"a size as {real} may wrap around")
+        degree = max((sympy.degree(whole, symbol) for symbol in whole.free_symbols), default=0)
+        if real.itemsize < 8 or degree > HIGHEST_DEGREE:
+            shown = whole if whole.is_positive else abs(whole)
+            ACTIVE.get().assume(f"{shown} < 2**{8 * real.itemsize - 1}")
+        return Size(whole, real.name)
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.expression.is_integer)
 
     def whole(self) -> Size:
         """What `int` gives."""
@@ -178,6 +207,8 @@ class Shape(tuple[Any, ...]):
 
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         item = super().__getitem__(index)
+        if isinstance(index, slice):
+            ACTIVE.get().account_for_operation()
         return Shape(item) if isinstance(index, slice) else item
 
     def numel(self) -> Any:

@@ -6,14 +6,14 @@ stand-ins for them. Given nothing symbolic, a stand-in calls the real function.
 """
 
 import builtins
-import inspect
 import itertools
 import math
+import operator
 import sys
-import sysconfig
-from collections.abc import Callable, Iterable, Iterator
+import typing
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -21,7 +21,8 @@ import numpy as np
 
 from bngraph.frontends.tracing import iteration
 from bngraph.frontends.tracing.array import Symbolic, lift
-from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array
+from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, astype
+from bngraph.frontends.tracing.observables import is_undecided, observed_flag
 from bngraph.frontends.tracing.session import ACTIVE
 from bngraph.frontends.tracing.sizes import Shape, Size
 from bngraph.frontends.tracing.torch_functions import TorchArray
@@ -37,7 +38,11 @@ _TYPE_CHECKERS = (
     "torch._prims_common.wrappers",
     "torch.fx.experimental.symbolic_shapes",
 )
-_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+# What every array has, of whichever library.
+_UNIVERSAL = ("shape", "ndim", "dtype", "T", "sum", "mean", "reshape", "__len__", "__iter__")
+_TORCH_FLAGS = (
+    "is_grad_enabled", "is_autocast_enabled", "cuda.is_available", "compiler.is_compiling",
+)  # fmt: skip
 
 
 def is_symbolic(value: object) -> bool:
@@ -52,6 +57,13 @@ def _real(value: Any) -> Any:
     return value.real_function if isinstance(value, StandIn) else value
 
 
+def _usual(value: Any) -> Any:
+    """A constant is the same real number in any dtype, and on any device."""
+    if is_undecided(value):
+        return value.usual
+    return np.dtype(float) if isinstance(value, np.dtype) and value.kind == "f" else value
+
+
 class StandIn:
     """It can also be used as the type or dtype that it stands for."""
 
@@ -60,8 +72,14 @@ class StandIn:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _real(args), {name: _real(value) for name, value in kwargs.items()}
-        symbolic = self._eager or is_symbolic([*args, *kwargs.values()])
-        return (self._symbolic if symbolic else self.real_function)(*args, **kwargs)
+        if self._eager or is_symbolic([*args, *kwargs.values()]):
+            return self._symbolic(*args, **kwargs)
+        if self.real_function is not np.result_type:
+            args, kwargs = tuple(map(_usual, args)), {n: _usual(v) for n, v in kwargs.items()}
+        return self.real_function(*args, **kwargs)
+
+    def __getitem__(self, parameters: Any) -> Any:
+        return self.real_function[_real(parameters)]
 
     def __getattr__(self, name: str) -> Any:
         real = self.real_function
@@ -87,40 +105,102 @@ def _extreme(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _isinstance(value: Any, kinds: Any) -> bool:
+def _example(value: Any) -> Any:
+    """A real value of the type that a symbolic one stands for."""
     if isinstance(value, Size):
-        example: Any = 1 if value.expression.is_integer else 1.0
-    elif isinstance(value, TorchArray):
-        example = sys.modules["torch"].empty(0)
-    elif isinstance(value, Symbolic):
-        example = np.empty(0) if value.dims else np.float64(1)
-    else:
-        example = value
-    return isinstance(example, kinds)
+        return (np.dtype(value.dtype).type if value.dtype else int if value.is_whole else float)(1)
+    if isinstance(value, TorchArray):
+        return sys.modules["torch"].empty(0)
+    if isinstance(value, Symbolic):
+        return np.empty(0) if value.dims else np.float64(1)
+    return value
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, Symbolic) and value.mutable
+
+
+def _plain_isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(_example(value), kinds)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """An array might be of a subclass, or of another library, so the other answer is traced too."""
+    answer = _plain_isinstance(value, kinds)
+    listed = kinds if isinstance(kinds, tuple) else typing.get_args(kinds) or (kinds,)
+    arrays = [each for each in listed if hasattr(each, "shape") and np.generic not in each.__mro__]
+    if not _is_array(value) or not arrays:
+        return answer
+    if answer and (len(arrays) > 1 or value.buffer.argument in ACTIVE.get().optional):
+        return True
+    return observed_flag(f"isinstance(array, {' | '.join(k.__name__ for k in arrays)})", answer)
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    answer = hasattr(_example(value), name)
+    is_open = _is_array(value) and name not in _UNIVERSAL
+    return observed_flag(f"hasattr(array, {name!r})", answer) if is_open else answer
+
+
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    own = isinstance(value, Symbolic | Size)
+    if own and default and name not in vars(value).keys() - _INTERNAL and not _hasattr(value, name):
+        return default[0]
+    return getattr(value, name, *(() if own else default))
+
+
+_INTERNAL = {"buffer", "dims", "key", "picks", "expression", "dtype"}
+
+
+def _type(value: Any, *more: Any) -> Any:
+    if more or not isinstance(value, Symbolic | Size):
+        return type(value, *more)
+    kind = type(_example(value))
+    if isinstance(value, Size):
+        return kind
+    if value.mutable:
+        ACTIVE.get().assume(f"type({value.buffer.name}) is {kind.__name__}")
+    return float if kind is np.float64 and value.node.op == "input" else kind
 
 
 def _converter(dtype: Any) -> Callable[[Any], Any]:
     def convert(value: Any) -> Any:
         if isinstance(value, Size):
-            return value if np.dtype(dtype).kind == "f" else value.whole()
-        array = as_array(NumpyArray, value, dtype).copied()
+            return value.whole() if dtype is int else value.astype(dtype)
+        array = astype(as_array(NumpyArray, value), dtype)
         return array.viewed(()) if dtype is float else array
 
     return convert
 
 
 _BUILTINS = {
-    "len": StandIn(len, iteration.length),
+    "len": StandIn(len, iteration.length, eager=True),
     "range": StandIn(range, iteration.axis_range),
     "float": StandIn(float, _converter(float)),
     "int": StandIn(int, _converter(int)),
     "sum": StandIn(sum, iteration.total, eager=True),
-    "zip": StandIn(zip, iteration.zipped),
-    "enumerate": StandIn(enumerate, iteration.enumerated),
+    "zip": StandIn(zip, iteration.zipped, eager=True),
+    "enumerate": StandIn(enumerate, iteration.enumerated, eager=True),
+    "slice": StandIn(slice, iteration.sliced, eager=True),
+    "hasattr": StandIn(hasattr, _hasattr),
+    "getattr": StandIn(getattr, _getattr),
+    "type": StandIn(type, _type),
     "max": StandIn(max, _extreme("maximum", max)),
-    "min": StandIn(min, _extreme("minimum", min)),
+    "min": StandIn(min, _extreme("minimum", iteration.smaller)),
     "isinstance": StandIn(isinstance, _isinstance),
 }
+
+
+def _vectorize(function: Any, **options: Any) -> Any:
+    """`np.vectorize(math.erf)` is `erf`."""
+    real, known = np.vectorize(function), getattr(function, "__name__", "") in NumpyArray.functions
+    if not known or function is not getattr(math, function.__name__, None):
+        return np.vectorize(function, **options)
+    return StandIn(real, partial(_library_call, NumpyArray, function.__name__))
+
+
+def _flag(text: str, real: Callable[..., bool], *args: Any) -> bool:
+    return observed_flag(text, real(*args))
 
 
 def _library_call(kind: type[Symbolic], name: str, *args: Any, **kwargs: Any) -> Any:
@@ -129,21 +209,28 @@ def _library_call(kind: type[Symbolic], name: str, *args: Any, **kwargs: Any) ->
     return as_array(kind, result) if type(result) is Symbolic else result
 
 
-def _stand_ins() -> dict[int, StandIn]:
+@cache
+def _stand_ins(imported: tuple[str, ...]) -> dict[int, Any]:
     """By the identity of the real function, for the libraries that have been imported."""
     found = [
         StandIn(real, partial(_library_call, kind, name))
         for library, kind in _LIBRARIES.items()
         for name in kind.functions
+        if (library, name) != ("math", "prod")
         if callable(real := getattr(sys.modules.get(library), "__dict__", {}).get(name))
     ]
     numbers = (np.float16, np.float32, np.float64, np.int32, np.int64)
     found += [StandIn(number, _converter(number)) for number in numbers]
     found += [StandIn(np.ndindex, iteration.ndindex), StandIn(itertools.product, iteration.nested)]
+    found += [StandIn(np.vectorize, _vectorize, eager=True)]
     found += [StandIn(math.fsum, iteration.total, eager=True)]
-    found += [StandIn(np.arange, iteration.axis_range)]
+    found += [StandIn(np.arange, partial(iteration.arange, NumpyArray))]
     if torch := sys.modules.get("torch"):
-        found += [StandIn(torch.Size, Shape), StandIn(torch.arange, iteration.axis_range)]
+        found += [StandIn(torch.Size, Shape)]
+        found += [StandIn(torch.arange, partial(iteration.arange, TorchArray))]
+        for name in _TORCH_FLAGS:
+            real = operator.attrgetter(name)(torch)
+            found.append(StandIn(real, partial(_flag, f"torch.{name}()", real), eager=True))
     if lax := sys.modules.get("jax.lax"):
         found.append(StandIn(lax.rsqrt, lambda value: lift(value) ** -0.5))
     return {id(each.real_function): each for each in found}
@@ -152,53 +239,26 @@ def _stand_ins() -> dict[int, StandIn]:
 class _Library:
     """A module whose functions are stand-ins."""
 
-    def __init__(self, module: ModuleType, stand_ins: dict[int, StandIn]) -> None:
+    def __init__(self, module: ModuleType, stand_ins: dict[int, Any]) -> None:
         self._module, self._stand_ins = module, stand_ins
 
     def __getattr__(self, name: str) -> Any:
         return _replacement(getattr(self._module, name), self._stand_ins)
 
 
-def _replacement(value: Any, stand_ins: dict[int, StandIn]) -> Any:
+def _replacement(value: Any, stand_ins: dict[int, Any]) -> Any:
     if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _PACKAGES:
-        return _Library(value, stand_ins)
+        # One for each module, so that `xp is np` keeps its answer.
+        return stand_ins.setdefault(id(value), _Library(value, stand_ins))
+    if type(value).__name__ == "ScriptFunction":
+        return getattr(value, "_torchdynamo_inline", value)
     return stand_ins.get(id(value), value)
-
-
-def _namespace_of(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, ModuleType):
-        return vars(value)
-    if isinstance(value, partial):
-        return _namespace_of(value.func)
-    if inspect.isfunction(value) or inspect.ismethod(value):
-        namespace: dict[str, Any] = inspect.unwrap(value).__globals__
-        return namespace
-    module = sys.modules.get((value if isinstance(value, type) else type(value)).__module__)
-    return vars(module) if module else None
-
-
-def user_namespaces(functions: Iterable[Any]) -> list[dict[str, Any]]:
-    """The globals of `functions`, and of the modules they reach that are not installed ones."""
-    found = {id(each): each for function in functions if (each := _namespace_of(function))}
-    pending = [namespace for namespace in found.values() if not _is_installed(namespace)]
-    while pending:
-        for value in list(pending.pop().values()):
-            namespace = _namespace_of(value)
-            if namespace and id(namespace) not in found and not _is_installed(namespace):
-                found[id(namespace)] = namespace
-                pending += [namespace] if "__file__" in namespace else []
-    return list(found.values())
-
-
-def _is_installed(namespace: dict[str, Any]) -> bool:
-    name, file = str(namespace.get("__name__")), str(namespace.get("__file__"))
-    package = name.partition(".")[0]
-    return package in (*sys.stdlib_module_names, "bngraph") or file.startswith(_INSTALLED)
 
 
 @contextmanager
 def standing_in(namespaces: list[dict[str, Any]]) -> Iterator[None]:
-    stand_ins, session, real_import = _stand_ins(), ACTIVE.get(), builtins.__import__
+    stand_ins = _stand_ins(tuple(name for name in (*_LIBRARIES, "jax.lax") if name in sys.modules))
+    session, real_import = ACTIVE.get(), builtins.__import__
     session.namespaces.update(map(id, namespaces))
 
     def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -212,7 +272,7 @@ def standing_in(namespaces: list[dict[str, Any]]) -> Iterator[None]:
             replaced = {name: _replacement(value, stand_ins) for name, value in original.items()}
             namespace.update(_BUILTINS | replaced)
         for namespace in checking:
-            namespace["isinstance"] = _isinstance
+            namespace["isinstance"] = _plain_isinstance
         builtins.__import__ = importing
         yield
     finally:

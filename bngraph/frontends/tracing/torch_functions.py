@@ -5,12 +5,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from bngraph.frontends.tracing import reductions, shapes
+from bngraph.frontends.tracing import indexing, iteration, reductions, shapes
 from bngraph.frontends.tracing.array import Creation, Symbolic, lift, primitive
 from bngraph.frontends.tracing.common_functions import COMMON, CONSTANTS, Table, clip
-from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, contiguous, new_array
+from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, astype, new_array
+from bngraph.frontends.tracing.observables import (
+    DEVICE,
+    is_undecided,
+    observed_device,
+    observed_dtype,
+    observed_flag,
+)
 from bngraph.frontends.tracing.reductions import max_over, mean_over, sum_over
-from bngraph.frontends.tracing.session import stop
+from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.torch_layers import LAYERS
 
 
@@ -66,24 +73,62 @@ def _norm(
 
 def _to(array: Symbolic, *targets: Any, dtype: Any = None, copy: bool = False, **_: Any) -> Any:
     torch = sys.modules["torch"]
-    dtypes = [getattr(target, "dtype", target) for target in targets]
-    chosen = next((each for each in dtypes if isinstance(each, torch.dtype)), dtype)
-    converted = shapes.cast(array, chosen)
-    return converted.copied(converted.order) if copy else converted
+    for target in targets:
+        if isinstance(target, Symbolic):
+            own = target.float_dtype
+            dtype = f"torch.{own}" if isinstance(own, str) else own
+        elif isinstance(target, torch.Tensor | torch.dtype):
+            dtype = target if isinstance(target, torch.dtype) else target.dtype
+        elif not is_undecided(target):
+            array = _on_cpu(array) if str(target) == "cpu" else stop(f"it moves to {target}")
+    return astype(array, dtype, copy=copy)
+
+
+def _on_cpu(array: Symbolic) -> Symbolic:
+    return array.shared_or_copied(partial(DEVICE.is_named, "cpu"), lambda: _clone(array))
 
 
 def _clone(array: Symbolic, *, memory_format: Any = None) -> Symbolic:
     return array.copied(None if "contiguous" in str(memory_format) else array.order)
 
 
+def _is_contiguous(array: Symbolic, memory_format: Any = None) -> bool:
+    if "channels_last" not in str(memory_format):
+        return array.is_dense()
+    return shapes.moveaxis(array, 1, -1).is_dense()
+
+
 def _contiguous(array: Symbolic, memory_format: Any = None) -> Symbolic:
-    return array.copied() if "channels_last" in str(memory_format) else contiguous(array)
+    if "channels_last" not in str(memory_format):
+        return shapes.contiguous(array)
+    return shapes.moveaxis(shapes.contiguous(shapes.moveaxis(array, 1, -1)), -1, 1)
+
+
+def _requires_grad(array: Symbolic) -> bool:
+    session, name = ACTIVE.get(), array.buffer.name
+    if array.buffer.integral:
+        return False
+    if name in session.freezing:
+        return not session.ask(session.freezing[name])
+    return observed_flag(f"{name}.requires_grad", False)
+
+
+def _scatter(
+    array: Symbolic, axis: int, index: Symbolic, src: Any = None, *, value: Any = None
+) -> Symbolic:
+    return indexing.put_along(array, index, value if src is None else src, axis)
+
+
+def _scatter_add(array: Symbolic, axis: int, index: Symbolic, src: Symbolic) -> Symbolic:
+    return _scatter(array, axis, index, indexing.take_along(array, index, axis) + src)
 
 
 def _sum_to_size(array: Symbolic, *lengths: Any) -> Symbolic:
     wanted = shapes.listed(lengths)
     padded = [1] * (array.ndim - len(wanted)) + wanted
     summed = [i for i, length in enumerate(padded) if isinstance(length, int) and length == 1]
+    if not any(array.dims[position] for position in summed):
+        return shapes.reshape(array, wanted)
     return shapes.reshape(reductions.reduced(sum_over, array, summed, True), wanted)
 
 
@@ -113,15 +158,21 @@ _SYNONYMS = {
     "gt": "greater", "ge": "greater_equal", "lt": "less", "le": "less_equal", "sgn": "sign",
     "eq": "equal_elements", "ne": "not_equal", "clamp": "clip", "movedim": "moveaxis",
     "transpose": "swapaxes", "cat": "concatenate", "mm": "matmul", "bmm": "matmul", "mv": "matmul",
-    "view": "reshape", "expand": "broadcast_to", "repeat": "tile",
+    "expand": "broadcast_to", "repeat": "tile",
 }  # fmt: skip
 _FUNCTIONS: Table = {
     **COMMON,
     **{name: COMMON[meaning] for name, meaning in _SYNONYMS.items()},
     "relu": _relu,
     **LAYERS,
+    "view": partial(shapes.reshape, may_copy=False),
+    "prod": lambda array, axis=None, keepdims=False: COMMON["prod"](array, axis, keepdims=keepdims),
+    "gather": lambda array, axis, index: indexing.take_along(array, index, axis),
+    "scatter": _scatter,
+    "scatter_add": _scatter_add,
+    "one_hot": indexing.one_hot,
     "chunk": shapes.split,
-    "split": lambda array, size, axis=0: shapes.split(array, array.shape[axis] // size, axis),
+    "split": iteration.blocks,
     "unbind": lambda array, axis=0: shapes.moveaxis(array, axis, 0),
     "clamp_min": clip,
     "clamp_max": lambda array, max: clip(array, None, max),
@@ -160,7 +211,7 @@ _FUNCTIONS: Table = {
     "tensor": Creation(new_array),
     "numel": lambda array: array.shape.numel(),
     "is_tensor": lambda value: isinstance(value, TorchArray),
-    "is_floating_point": lambda array: not array.buffer.boolean,
+    "is_floating_point": lambda array: not array.buffer.integral,
 }
 _CASTS = {
     "float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16",
@@ -173,7 +224,12 @@ def _cast_method(name: str) -> Callable[..., Symbolic]:
 
 
 def _new_method(name: str) -> Callable[..., Any]:
-    return lambda array, *args, **options: array.call(name, args, options)
+    def method(array: Symbolic, *args: Any, dtype: Any = None, **options: Any) -> Any:
+        own = array.buffer.dtype
+        own = f"torch.{own}" if isinstance(own, str) else own or array.float_dtype
+        return array.call(name, args, options | {"dtype": own if dtype is None else dtype})
+
+    return method
 
 
 _METHODS: Table = {
@@ -186,8 +242,10 @@ _METHODS: Table = {
     **{method: _cast_method(name) for method, name in _CASTS.items()},
     **{f"new_{name}": _new_method(name) for name in (*CONSTANTS, "full", "tensor")},
     **dict.fromkeys(("to", "type", "type_as"), _to),
-    **dict.fromkeys(("cpu", "requires_grad_"), _alias),
-    **dict.fromkeys(("view_as", "reshape_as"), lambda a, other: shapes.reshape(a, other.shape)),
+    "cpu": _on_cpu,
+    "requires_grad_": _alias,
+    "view_as": lambda array, other: shapes.reshape(array, other.shape, may_copy=False),
+    "reshape_as": lambda array, other: shapes.reshape(array, other.shape),
     **dict.fromkeys(("copy_", "fill_"), Symbolic.assign),
     **dict.fromkeys(("dim", "ndimension"), lambda array: array.ndim),
     "zero_": lambda array: array.assign(0),
@@ -195,12 +253,16 @@ _METHODS: Table = {
     "expand_as": lambda array, other: shapes.broadcast_together(array, other)[0],
     "sum_to_size": _sum_to_size,
     "contiguous": _contiguous,
-    "is_contiguous": lambda array: contiguous(array) is array,
+    "is_contiguous": _is_contiguous,
     "size": lambda array, axis=None: array.shape if axis is None else array.shape[axis],
     "nelement": _FUNCTIONS["numel"],
-    "item": lambda array: NumpyArray.holding(array.node, ()),
+    "item": lambda array: as_array(NumpyArray, array.viewed(()).copied()),
     "numpy": lambda array: as_array(NumpyArray, array),
 }
+
+
+def _real_dtype(name: str) -> Any:
+    return getattr(sys.modules["torch"], "int64" if name == "int" else name)
 
 
 class TorchArray(Symbolic):
@@ -211,9 +273,11 @@ class TorchArray(Symbolic):
         "T": shapes.permute,
         "mT": NumpyArray.properties["mT"],
         "data": _alias,
-        "dtype": lambda a: getattr(sys.modules["torch"], "bool" if a.buffer.boolean else "float64"),
-        "device": lambda _: sys.modules["torch"].device("cpu"),
-        **dict.fromkeys(("requires_grad", "is_cuda"), lambda _: False),
+        "dtype": lambda array: observed_dtype(array.float_dtype, _real_dtype),
+        "device": lambda _: observed_device(),
+        "requires_grad": _requires_grad,
+        "is_cuda": lambda _: DEVICE.is_named("cuda"),
+        "is_cpu": lambda _: DEVICE.is_named("cpu"),
     }
     __array_ufunc__ = NumpyArray.__array_ufunc__
 

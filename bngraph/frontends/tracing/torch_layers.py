@@ -1,11 +1,12 @@
 """The layers of `torch.nn.functional` that a forward may call, as PyTorch documents them."""
 
-import math
+from functools import partial
 from typing import Any
 
-from bngraph.frontends.tracing.array import primitive
+from bngraph.frontends.tracing.array import combine, primitive
 from bngraph.frontends.tracing.common_functions import Table
 from bngraph.frontends.tracing.session import stop
+from bngraph.graph import compositions
 
 
 def _affine(value: Any, weight: Any, bias: Any, trailing: int = 0) -> Any:
@@ -59,9 +60,11 @@ def _instance_norm(x: Any, *, weight: Any = None, bias: Any = None, eps: Any = 1
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
-    return 0.5 * x * (1 + (x / math.sqrt(2)).erf())
+    return combine(partial(compositions.gelu, approximate=approximate), x)
+
+
+def _softplus(x: Any, beta: Any = 1, threshold: Any = 20) -> Any:
+    return combine(compositions.softplus, x, beta, threshold)
 
 
 LAYERS: Table = {
@@ -71,6 +74,7 @@ LAYERS: Table = {
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,
     "gelu": _gelu,
+    "softplus": _softplus,
     "silu": lambda x: x * x.sigmoid(),
     "leaky_relu": lambda x, negative_slope=0.01: primitive("where")(x > 0, x, negative_slope * x),
     "linear": lambda x, weight, bias=None: _affine(x @ weight.t(), None, bias),
