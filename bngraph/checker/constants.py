@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
+from decimal import ROUND_DOWN, ROUND_HALF_EVEN, Decimal
 from fractions import Fraction
 
 from bngraph.graph.evaluation import evaluate
@@ -36,6 +36,12 @@ def _digits(node: Node) -> int:
     return len(_decimal(node).as_tuple().digits) if node.attr.denominator > 1000 else 0
 
 
+def _cut(value: float, like: Decimal) -> list[Decimal]:
+    """`value` rounded, or cut off, at the last place of another."""
+    ways = (ROUND_HALF_EVEN, ROUND_DOWN) if 0.5 < value / float(like) < 2 else ()
+    return [Decimal(repr(value)).quantize(like, way) for way in ways]
+
+
 def _read(constants: Sequence[Node], factors: Sequence[Node]) -> dict[Node, Node]:
     if not constants:
         return {}
@@ -44,9 +50,8 @@ def _read(constants: Sequence[Node], factors: Sequence[Node]) -> dict[Node, Node
     values = [value.item() for value in evaluate(products, {}, {})]
     found = {}
     for node in constants:
-        written = abs(float(node.attr))
-        last_place = max(10.0 ** int(_decimal(node).as_tuple().exponent), 1e-15 * written)
-        near = (p for p, v in zip(products, values, strict=True) if abs(v - written) <= last_place)
+        written = _decimal(node)
+        near = (p for p, v in zip(products, values, strict=True) if written in _cut(v, written))
         if (product := next(near, node)) is not node:
             found[node] = product if node.attr > 0 else -product
     return found

@@ -71,7 +71,7 @@ def _finite_differences(forward: Function, handover: Handover, sample: Sample) -
         pairs = zip(outputs(name, change), upstream, strict=True)
         return sum(float((y * sample.values[dy]).sum()) for y, dy in pairs)
 
-    found = {}
+    found: Measured = {}
     for name in sample.reference.gradients:
         values = sample.values[name]
         found |= {dy: (y, 0 * y) for dy, y in zip(upstream, outputs(name, 0 * values), strict=True)}

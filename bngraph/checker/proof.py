@@ -179,7 +179,8 @@ class _Judge:
             return self._conditions(reference, [got], truth, first)
         if not self._ones:
             sample = draw(reference, usual_sizes(reference), Recipe(vary_floats=True))
-            agrees = np.allclose(*sample.evaluate([got, want]), 1e-7, 1e-9, equal_nan=True)
+            found, wanted = sample.evaluate([got, want])
+            agrees = np.allclose(found, wanted, 1e-7, 1e-9, equal_nan=True)
             for target in [*others(), want] if agrees else ():
                 rewritten = aligned(got, [*forward, target], sample, first.positive)
                 if rewritten is target or are_locally_equal(rewritten, target, first.positive):

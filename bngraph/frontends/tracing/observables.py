@@ -70,7 +70,7 @@ class Undecided:
     def decided(self) -> Any:
         return self._values[self.choice.name]
 
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return type(self.usual)
 
@@ -88,7 +88,7 @@ class Undecided:
     def __eq__(self, other: object) -> bool:
         ACTIVE.get().account_for_operation()
         if type(other) is type(self):
-            return self.choice.equals(other.choice)  # type: ignore[attr-defined]
+            return self.choice.equals(other.choice)
         other = getattr(other, "real_function", other)
         return any(self.choice.is_named(n) for n, value in self._values.items() if value == other)
 

@@ -193,10 +193,9 @@ _BUILTINS = {
 
 def _vectorize(function: Any, **options: Any) -> Any:
     """`np.vectorize(math.erf)` is `erf`."""
-    real, known = np.vectorize(function), getattr(function, "__name__", "") in NumpyArray.functions
-    if not known or function is not getattr(math, function.__name__, None):
-        return np.vectorize(function, **options)
-    return StandIn(real, partial(_library_call, NumpyArray, function.__name__))
+    real, name = np.vectorize(function, **options), getattr(function, "__name__", "")
+    is_known = function is getattr(math, name, None)
+    return StandIn(real, partial(_library_call, NumpyArray, name)) if is_known else real
 
 
 def _flag(text: str, real: Callable[..., bool], *args: Any) -> bool:

@@ -254,7 +254,7 @@ def masked(x, scale, mask, mean, inv_std, dy):
     return dx, dscale, dbias
 
 
-@right(rules.masked_batch_norm, ["valid >= 1"], layout="NLC")
+@right(rules.masked_batch_norm, layout="NLC")
 def masked_with_where(x, scale, mask, mean, inv_std, dy):
     keep, count = mask[..., None], max(mask.sum(), 1)
     z, g = (x - mean) * inv_std, np.where(keep, dy, 0.0)
