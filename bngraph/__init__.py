@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         ceil,
         clip,
         cos,
+        cosh,
         erf,
         exp,
         expm1,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
         sign,
         silu,
         sin,
+        sinh,
         softplus,
         sqrt,
         stack,
@@ -83,8 +85,8 @@ def __dir__() -> list[str]:
 __all__ = [
     "ArrayError", "BackendError", "Error", "OptionError", "Rule", "RuleError", "ShapeError",
     "Tensor", "abs", "acos", "asin", "atan", "atan2", "broadcast", "ceil", "clip", "compile", "cos",
-    "derive", "emit", "erf", "exp", "expm1", "floor", "gelu", "label", "log", "log1p", "mask",
-    "maximum", "minimum", "norm", "param", "relu", "require", "result", "round", "rsqrt", "rule",
-    "sigmoid", "sign", "silu", "sin", "softplus", "sqrt", "stack", "state", "stop_gradient", "tan",
-    "tanh", "trunc", "use_backend", "verify", "where",
+    "cosh", "derive", "emit", "erf", "exp", "expm1", "floor", "gelu", "label", "log", "log1p",
+    "mask", "maximum", "minimum", "norm", "param", "relu", "require", "result", "round", "rsqrt",
+    "rule", "sigmoid", "sign", "silu", "sin", "sinh", "softplus", "sqrt", "stack", "state",
+    "stop_gradient", "tan", "tanh", "trunc", "use_backend", "verify", "where",
 ]  # fmt: skip

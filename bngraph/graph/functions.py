@@ -32,6 +32,14 @@ def tanh(x: Value) -> Tensor:
     return elementwise("tanh", x)
 
 
+def sinh(x: Value) -> Tensor:
+    return elementwise("sinh", x)
+
+
+def cosh(x: Value) -> Tensor:
+    return elementwise("cosh", x)
+
+
 def erf(x: Value) -> Tensor:
     return elementwise("erf", x)
 
