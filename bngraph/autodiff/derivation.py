@@ -12,13 +12,14 @@ from bngraph.autodiff.derivatives import (
     second_jvp_of,
     second_order_of,
 )
-from bngraph.autodiff.modes import Setting, conditions, distinct_modes
-from bngraph.autodiff.pages import Block, Page, as_latex, as_text, text_lines
+from bngraph.autodiff.modes import conditions, distinct_modes
+from bngraph.autodiff.pages import Page, Section, as_latex, as_text, text_lines
 from bngraph.autodiff.steps import Equation
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule, as_rule
 from bngraph.graph.formulas import assignments
 from bngraph.graph.node import Node, walk
+from bngraph.graph.signature import Switches
 from bngraph.graph.trace import Trace, unused_name
 
 _DOUBLE_BACKWARD = "Double backward"
@@ -31,17 +32,17 @@ _KINDS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mode:
+class DerivedMode:
     """One graph of a rule, and every setting of the switches that gives it."""
 
-    settings: tuple[Setting, ...]
+    settings: tuple[Switches, ...]
     heading: str
     kind: str
     trace: Trace
     derivative: Derivative
 
     @property
-    def switches(self) -> Setting:
+    def switches(self) -> Switches:
         return self.settings[0]
 
     @property
@@ -77,16 +78,18 @@ class Mode:
 
     def _block(
         self, title: str, equations: Sequence[Equation], labels: Mapping[Node, str] | None = None
-    ) -> Block:
-        return Block(title, equations, labels or self.derivative.labels, self.trace.signature.axes)
+    ) -> Section:
+        return Section(
+            title, equations, labels or self.derivative.labels, self.trace.signature.axes
+        )
 
-    def _forward(self) -> Block:
+    def _forward(self) -> Section:
         trace, derivative = self.trace, self.derivative
         taken = {*trace.named, *derivative.labels.values(), *derivative.names.values()}
         new = {unused_name(f"new_{name}", taken): node for name, node in trace.updates.items()}
         return self._block("Forward", assignments({**trace.outputs, **new}, derivative.labels))
 
-    def _result(self) -> Block:
+    def _result(self) -> Section:
         derivative, forward = self.derivative, set(self.trace.nodes)
         results = {derivative.names[key]: node for key, node in derivative.results.items()}
         named = [n for n in walk(results.values(), stop=forward) if n in derivative.labels]
@@ -127,7 +130,7 @@ def _sums(reductions: int, passes: int) -> str:
 class Derivation:
     """Prints as formulas, and renders in Jupyter."""
 
-    modes: tuple[Mode, ...]
+    modes: tuple[DerivedMode, ...]
     steps: bool = False
 
     def __repr__(self) -> str:
@@ -155,7 +158,9 @@ def derive(rule: Rule, /, **options: Any) -> Derivation:
     return Derivation(modes, bool(asked.get("steps")))
 
 
-def derive_modes(rule: Rule, options: Mapping[str, Any], jvp: bool, order: int) -> tuple[Mode, ...]:
+def derive_modes(
+    rule: Rule, options: Mapping[str, Any], jvp: bool, order: int
+) -> tuple[DerivedMode, ...]:
     if not isinstance(jvp, bool):
         raise OptionError(f"jvp must be True or False, not {jvp!r}")
     if order not in (1, 2):
@@ -167,5 +172,5 @@ def derive_modes(rule: Rule, options: Mapping[str, Any], jvp: bool, order: int) 
     for trace, settings in distinct_modes(rule, every, rule.options(options).plain_sizes):
         cases = " or ".join(conditions(settings, every, fixed))
         heading = f"{rule.name} with {cases}" if cases else rule.name
-        modes.append(Mode(settings, heading, kind, trace, differentiate(trace)))
+        modes.append(DerivedMode(settings, heading, kind, trace, differentiate(trace)))
     return tuple(modes)

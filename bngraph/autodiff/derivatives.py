@@ -6,7 +6,7 @@ from functools import cached_property, wraps
 from weakref import WeakKeyDictionary
 
 from bngraph.autodiff.forward import pushforward
-from bngraph.autodiff.naming import Namer
+from bngraph.autodiff.naming import FormulaNamer
 from bngraph.autodiff.reverse import adjoints
 from bngraph.autodiff.simplification import Status, simplify
 from bngraph.autodiff.steps import Step, Working, explain
@@ -141,7 +141,7 @@ def _finish(
     simplified = simplify(list(plain.values()), trace)
     results, candidate = dict(zip(plain, simplified.results, strict=True)), simplified.candidate
     taken = _taken_names(trace, tangents.values()) | set(names.values())
-    namer = Namer(trace.labels, taken)
+    namer = FormulaNamer(trace.labels, taken)
     forward = dict(namer.name_shared([*trace.outputs.values(), *trace.updates.values()], {}))
     labels = namer.name_shared(
         (), {names[key]: results[key] for key in plain}, candidate.coefficients if candidate else ()

@@ -1,20 +1,17 @@
 """Groups the settings of a rule's switches by the graph that they give."""
 
 from collections.abc import Container, Mapping, Sequence
-from typing import TypeAlias
 
 from bngraph.errors import RuleError
 from bngraph.graph.definition import Rule
-from bngraph.graph.signature import SwitchValue
+from bngraph.graph.signature import Switches
 from bngraph.graph.trace import Trace
 from bngraph.support.clauses import shortest_clauses
 
-Setting: TypeAlias = Mapping[str, SwitchValue]
-
 
 def distinct_modes(
-    rule: Rule, settings: Sequence[Setting], sizes: Mapping[str, int] | None = None
-) -> list[tuple[Trace, tuple[Setting, ...]]]:
+    rule: Rule, settings: Sequence[Switches], sizes: Mapping[str, int] | None = None
+) -> list[tuple[Trace, tuple[Switches, ...]]]:
     groups: dict[object, list[Trace]] = {}
     for setting in settings:
         try:
@@ -29,7 +26,7 @@ def distinct_modes(
 
 
 def conditions(
-    group: Sequence[Setting], every: Sequence[Setting], kept: Container[str] = ()
+    group: Sequence[Switches], every: Sequence[Switches], kept: Container[str] = ()
 ) -> list[str]:
     """Alternatives that pick `group` out of `every`, without the switches that do not matter."""
     rivals = [set(setting.items()) for setting in every if setting not in group]
@@ -38,5 +35,5 @@ def conditions(
     return [_text(case) if len(cases) == 1 else f"({_text(case)})" for case in cases]
 
 
-def _text(setting: Setting) -> str:
+def _text(setting: Switches) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in setting.items())

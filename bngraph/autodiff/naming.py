@@ -13,7 +13,7 @@ _LARGEST_REPEATED, _LARGEST_LINE = 3, 40
 _LONGEST_NAME = 28
 
 
-class Namer:
+class FormulaNamer:
     """Adds to `labels`. No name is given twice, and none of `taken` is used."""
 
     def __init__(self, labels: Mapping[Node, str], taken: Iterable[str]) -> None:

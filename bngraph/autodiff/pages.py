@@ -20,7 +20,7 @@ _SPECIAL_IN_MATH = {
 
 
 @dataclass(frozen=True)
-class Block:
+class Section:
     title: str
     equations: Sequence[Equation]
     labels: Mapping[Node, str]
@@ -30,15 +30,15 @@ class Block:
 @dataclass(frozen=True)
 class Page:
     heading: str
-    blocks: Sequence[Block]
+    blocks: Sequence[Section]
     notes: Sequence[str]
 
 
-def text_lines(block: Block) -> list[tuple[str, str]]:
+def text_lines(block: Section) -> list[tuple[str, str]]:
     return _sides(block, TextPrinter(block.labels, block.axes))
 
 
-def _sides(block: Block, printer: TextPrinter) -> list[tuple[str, str]]:
+def _sides(block: Section, printer: TextPrinter) -> list[tuple[str, str]]:
     sides = []
     for left, right in block.equations:
         defines = block.labels.get(right) == left
@@ -69,7 +69,7 @@ def as_latex(pages: Sequence[Page], *, notebook: bool = False) -> str:
     return "\n\n".join(map(_latex_page, pages))
 
 
-def _rows(block: Block) -> list[str]:
+def _rows(block: Section) -> list[str]:
     sides = _sides(block, LatexPrinter(block.labels, block.axes))
     return [f"{left} &= {right}" for left, right in sides]
 

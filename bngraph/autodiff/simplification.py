@@ -27,7 +27,7 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Attempt:
     full: FullSize
     expansion: Expansion
     expanded: list[Polynomial]
@@ -42,7 +42,7 @@ class Simplified:
     results: list[Node]
     status: Status
     # How the results were reached, if they are not the plain ones.
-    candidate: Candidate | None = None
+    candidate: Attempt | None = None
 
 
 def simplify(plain: Sequence[Node], trace: Trace) -> Simplified:
@@ -59,7 +59,7 @@ def simplify(plain: Sequence[Node], trace: Trace) -> Simplified:
     return Simplified(list(plain), Status.UNPROVED)
 
 
-def _with_guards(candidate: Candidate, trace: Trace) -> Candidate | None:
+def _with_guards(candidate: Attempt, trace: Trace) -> Attempt | None:
     """`None` unless the guards are proved to be the only change."""
     regrouped = candidate.regrouped
     guard = Guards(trace, candidate.expansion.atoms, regrouped.totals)
@@ -91,7 +91,7 @@ class _Search:
         self.fixed = fixed
         self.oracle, self.budget = Oracle(list(fixed)), Budget(_BUDGET)
 
-    def best(self) -> Candidate | None:
+    def best(self) -> Attempt | None:
         best = None
         try:
             best = self._attempt(Basis())
@@ -103,7 +103,7 @@ class _Search:
             pass
         return best
 
-    def _attempt(self, basis: Basis) -> Candidate:
+    def _attempt(self, basis: Basis) -> Attempt:
         expansion = Expansion(self.fixed, self.forward, self.oracle, basis, self.budget)
         expanded = [expansion(node) for node in self.plain]
         regrouped = Regrouping(expansion.atoms, expanded, self.full)
@@ -111,9 +111,9 @@ class _Search:
         results = [assembly(polynomial) for polynomial in regrouped.results]
         cost = cost_of(results, self.trace)
         coefficients = assembly.coefficients
-        return Candidate(self.full, expansion, expanded, regrouped, results, coefficients, cost)
+        return Attempt(self.full, expansion, expanded, regrouped, results, coefficients, cost)
 
-    def _changes(self, best: Candidate) -> Iterator[Basis]:
+    def _changes(self, best: Attempt) -> Iterator[Basis]:
         atoms = best.expansion.atoms
         bodies = [total.body for total in best.regrouped.totals.values()]
         summed = {atoms.nodes.get(s) for body in bodies for s in atoms.symbols(body)}
@@ -135,7 +135,7 @@ class _Search:
             return False
         return small.axes < large.axes and any(each.is_reduction for each in walk([small]))
 
-    def _better(self, best: Candidate, change: Basis) -> Candidate:
+    def _better(self, best: Attempt, change: Basis) -> Attempt:
         basis = best.expansion.basis
         other = self._attempt(Basis(basis.opened | change.opened, basis.pivots + change.pivots))
         if change.pivots:

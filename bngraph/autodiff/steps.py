@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from bngraph.autodiff.assembly import Assembly, total_of
-from bngraph.autodiff.naming import Namer
-from bngraph.autodiff.simplification import Candidate
+from bngraph.autodiff.naming import FormulaNamer
+from bngraph.autodiff.simplification import Attempt
 from bngraph.graph.formulas import assignments
 from bngraph.graph.node import Node
 
@@ -30,11 +30,11 @@ class Working:
     taken: set[str]
     stages: Mapping[str, Node]
     plain: Mapping[str, Node]
-    candidate: Candidate | None
+    candidate: Attempt | None
 
 
 def explain(working: Working) -> tuple[Step, ...]:
-    namer = Namer(working.forward_labels, working.taken | set(working.final_labels.values()))
+    namer = FormulaNamer(working.forward_labels, working.taken | set(working.final_labels.values()))
     for name, node in working.stages.items():
         if node not in working.plain.values():
             namer.give(node, name)
@@ -46,7 +46,7 @@ def explain(working: Working) -> tuple[Step, ...]:
     return tuple(step for step in steps if step.equations)
 
 
-def _algebra(working: Working, candidate: Candidate, labels: Mapping[Node, str]) -> list[Step]:
+def _algebra(working: Working, candidate: Attempt, labels: Mapping[Node, str]) -> list[Step]:
     expansion, forward = candidate.expansion, working.forward_labels
     assembly = Assembly(candidate.full, expansion, expansion.atoms.totals)
     splits: list[Equation] = [

@@ -13,12 +13,12 @@ from bngraph.backends.interface import Library
 from bngraph.graph.evaluation import Array, compute_numpy, reduce_numpy
 from bngraph.graph.node import ONE, Node, walk
 from bngraph.graph.tape import Tape
-from bngraph.schedule.arrays import Call, Dim, Storage, dense_storage, dims_of
+from bngraph.schedule.arrays import Call, Storage, StridedDim, dense_storage, dims_of
 from bngraph.schedule.fusion import Fusions, fuse
 from bngraph.schedule.groups import Group
 from bngraph.schedule.stages import Accumulator, part_total
 
-Block: TypeAlias = tuple[slice, ...]
+Chunk: TypeAlias = tuple[slice, ...]
 
 # Blocks are a small share of the input, so that their float64 temporaries stay under its size.
 _SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS_PER_INPUT = 1 << 12, 1 << 16, 16
@@ -130,7 +130,7 @@ class _Loops:
             cells //= 1 if at in self.reduced else block[at]
         return block
 
-    def _blocks(self, around: Block, reduced: bool) -> Iterator[Block]:
+    def _blocks(self, around: Chunk, reduced: bool) -> Iterator[Chunk]:
         """Cuts `around` along its reduced, or its kept, dims. An empty reduction has one block."""
         return itertools.product(
             *(
@@ -145,7 +145,7 @@ class _Loops:
         """A view with this group's dims, of length 1 where the array lacks one."""
         if name not in self.storage:
             return array
-        own: list[Dim] = list(self.storage[name].strides)
+        own: list[StridedDim] = list(self.storage[name].strides)
         ordered = array.transpose([own.index(dim) for dim in self.dims if dim in own])
         return ordered[(*(slice(None) if dim in own else None for dim in self.dims), ...)]
 
@@ -164,7 +164,7 @@ class _Loops:
     def _sweep(
         self,
         sweep: _Sweep,
-        slab: Block,
+        slab: Chunk,
         cells: Mapping[Node, Any],
         loads: Mapping[Node, Any],
         targets: Mapping[str, Array],
@@ -211,21 +211,21 @@ class _Loops:
         return np.where(count > 0, anchor + np.ldexp(np.rint(fraction * 2**20), exponent - 20), 0)
 
 
-def _part(array: Array, block: Block) -> Array:
+def _part(array: Array, block: Chunk) -> Array:
     cuts = (slice(None) if n == 1 else cut for n, cut in zip(array.shape, block, strict=True))
     index: Any = (*cuts, ...)
     part: Array = array[index]
     return part
 
 
-def _read(array: Any, block: Block) -> Any:
+def _read(array: Any, block: Chunk) -> Any:
     if not isinstance(array, np.ndarray):
         return array
     part = _part(array, block)
     return part if part.dtype == np.bool_ else part.astype(np.float64, copy=False)
 
 
-def _write(target: Array, block: Block, value: Any) -> None:
+def _write(target: Array, block: Chunk, value: Any) -> None:
     part = _part(target, block)
     # A total is kept per cell even where it is the same in all of them.
     part[...] = value[tuple(map(slice, part.shape))] if np.ndim(value) else value

@@ -12,7 +12,7 @@ import torch
 
 from bngraph.backends.cpu.host import this_host
 
-Run: TypeAlias = Callable[[int], object]
+TimedCall: TypeAlias = Callable[[int], object]
 
 _Key = TypeVar("_Key")
 _REPEATS = 7
@@ -44,11 +44,11 @@ class Clock:
     def release_memory(self) -> None:
         pass
 
-    def device_microseconds(self, run: Run, copies: int) -> float | None:
+    def device_microseconds(self, run: TimedCall, copies: int) -> float | None:
         return None
 
     def wall_microseconds(
-        self, run: Run, copies: int, wait: Callable[[object], object] = lambda _: None
+        self, run: TimedCall, copies: int, wait: Callable[[object], object] = lambda _: None
     ) -> float:
         """The median time of an eager call among calls that follow each other, as in a network."""
         rounds = []
@@ -104,7 +104,7 @@ class CardClock(Clock):
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def device_microseconds(self, run: Run, copies: int) -> float:
+    def device_microseconds(self, run: TimedCall, copies: int) -> float:
         """The median time of `run(i)`, replayed from a CUDA graph."""
         for i in range(copies):  # compiles, tunes and allocates, none of which a capture allows
             run(i)

@@ -22,7 +22,7 @@ _LOGIC: dict[str, Callable[..., Any]] = {
 }
 
 
-class Framework(Protocol):
+class ArrayFramework(Protocol):
     """`functions` has the other primitives, the reductions, and `permute` and `spread`."""
 
     @property
@@ -51,7 +51,9 @@ class Composite:
     The graph is flattened into tuples of numbers here, so that `torch.compile` can follow a call.
     """
 
-    def __init__(self, binding: Binding, floats: Mapping[str, float], framework: Framework) -> None:
+    def __init__(
+        self, binding: Binding, floats: Mapping[str, float], framework: ArrayFramework
+    ) -> None:
         trace = binding.trace
         self._framework = framework
         self._dims = dims_of(list(binding.lengths), binding.lengths)

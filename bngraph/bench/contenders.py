@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 import torch
 
 from bngraph import rules
-from bngraph.bench.clocks import Clock, Run
+from bngraph.bench.clocks import Clock, TimedCall
 from bngraph.bench.composite import Composite
 from bngraph.bench.problem import Problem, Results, Torch
 from bngraph.graph.definition import Rule
 from bngraph.graph.node import walk
 
 # From a rule's inputs to its outputs. It updates state in place.
-Forward: TypeAlias = Callable[..., list[torch.Tensor]]
+ContenderForward: TypeAlias = Callable[..., list[torch.Tensor]]
 
 
 class Contender(ABC):
@@ -38,14 +38,14 @@ class Contender(ABC):
         """Returns once `results` are there, for a contender that works in the background."""
         return results
 
-    def microseconds(self, clock: Clock, run: Run) -> tuple[float | None, float]:
+    def microseconds(self, clock: Clock, run: TimedCall) -> tuple[float | None, float]:
         """Device time and wall time."""
         copies = len(self.problem.samples)
         return clock.device_microseconds(run, copies), clock.wall_microseconds(run, copies)
 
 
 class Autograd(Contender):
-    def __init__(self, problem: Problem, forward: Forward) -> None:
+    def __init__(self, problem: Problem, forward: ContenderForward) -> None:
         super().__init__(problem)
         self._forward = forward
         self._leaves = [problem.leaves(sample) for sample in problem.samples]
@@ -72,7 +72,9 @@ def bngraph_layer(problem: Problem) -> Contender:
     )
 
 
-def composite_forward(problem: Problem, compiler: Callable[[Any], Any] | None = None) -> Forward:
+def composite_forward(
+    problem: Problem, compiler: Callable[[Any], Any] | None = None
+) -> ContenderForward:
     """The rule's own forward, one PyTorch operation for each primitive."""
     trace, dtype = problem.trace, problem.dtype
     framework = Torch(problem.arithmetic, problem.device)
@@ -88,7 +90,7 @@ def composite_forward(problem: Problem, compiler: Callable[[Any], Any] | None = 
             each.copy_(new.detach())
         return [each.to(dtype) for each in values.outputs]
 
-    run: Forward = compiler(update) if compiler else update
+    run: ContenderForward = compiler(update) if compiler else update
 
     def forward(*inputs: torch.Tensor) -> list[torch.Tensor]:
         # The backward needs the old state. Inductor would drop a copy made in compiled code.
@@ -98,7 +100,7 @@ def composite_forward(problem: Problem, compiler: Callable[[Any], Any] | None = 
     return forward
 
 
-def native_forward(problem: Problem, batch_norm: Callable[..., Any]) -> Forward | None:
+def native_forward(problem: Problem, batch_norm: Callable[..., Any]) -> ContenderForward | None:
     """A shipped rule as a PyTorch user would write it, if PyTorch has such a layer."""
     functional = torch.nn.functional
     floats, lengths = problem.floats, problem.binding.lengths

@@ -12,10 +12,10 @@ from torch._functorch import config as autograd_compiler
 from bngraph import rules
 from bngraph.bench import contenders
 from bngraph.bench.cases import Case
-from bngraph.bench.clocks import Clock, Run
+from bngraph.bench.clocks import Clock, TimedCall
 from bngraph.bench.contenders import Contender
 from bngraph.bench.problem import TOLERANCES, Problem
-from bngraph.bench.records import OURS, PASSES, Entry, Measurement, Times
+from bngraph.bench.records import OURS, PASSES, CaseRecord, Measurement, Times
 from bngraph.errors import BackendError
 
 _SECONDS_ON_CPU = 2.0
@@ -68,7 +68,7 @@ def measure(
             problem.fill(copies)
             streams = _streams(problem)
         except RuntimeError as error:
-            measurement.entries[OURS] = Entry("failed", f"no reference: {_first_line(error)}")
+            measurement.entries[OURS] = CaseRecord("failed", f"no reference: {_first_line(error)}")
             return measurement
         waiting: dict[str, Contender] = {}
         for name in (OURS, *peers):
@@ -89,7 +89,7 @@ def measure(
     return measurement
 
 
-def _streams(problem: Problem) -> dict[str, Run]:
+def _streams(problem: Problem) -> dict[str, TimedCall]:
     random = partial(torch.randn, problem.elements, dtype=problem.dtype, device=problem.device)
     xs, dys = ([random() for _ in problem.samples] for _ in range(2))
     return {"forward": lambda i: xs[i] + 1, "backward": lambda i: xs[i] + dys[i]}
@@ -104,7 +104,10 @@ def _in_proportion(streams: dict[str, Times], problem: Problem) -> dict[str, Tim
 
 
 def _time_in_turns(
-    measurement: Measurement, waiting: dict[str, Contender], streams: dict[str, Run], clock: Clock
+    measurement: Measurement,
+    waiting: dict[str, Contender],
+    streams: dict[str, TimedCall],
+    clock: Clock,
 ) -> dict[str, Times]:
     """Each backward follows its forward, and frees the results of both. Returns the streams'."""
     held: list[object] = []
@@ -124,7 +127,7 @@ def _time_in_turns(
 
 def _entry(
     name: str, problem: Problem, clock: Clock, waiting: dict[str, Contender]
-) -> Entry | None:
+) -> CaseRecord | None:
     """On a CPU, a contender that is right joins `waiting`, to be timed with the others."""
     problem.reset_state()
     try:
@@ -139,18 +142,18 @@ def _entry(
     except Exception as error:  # a peer may raise anything, and that ends only its own turn
         if name == OURS and not isinstance(error, BackendError | torch.OutOfMemoryError):
             raise
-        return Entry("failed", _first_line(error))
+        return CaseRecord("failed", _first_line(error))
 
 
-def _checked(contender: Contender) -> Entry:
+def _checked(contender: Contender) -> CaseRecord:
     problem = contender.problem
     first = contender.forward(0)
     errors = problem.errors(contender.results(first, contender.backward(0, first)))
     worst = max(errors, key=errors.__getitem__)
     error = errors[worst] if math.isfinite(errors[worst]) else None
     if error is None or error > TOLERANCES[problem.case.dtype]:
-        return Entry("wrong", f"{worst} differs from float64 by {errors[worst]:.1e}", error)
-    return Entry("timed", error=error)
+        return CaseRecord("wrong", f"{worst} differs from float64 by {errors[worst]:.1e}", error)
+    return CaseRecord("timed", error=error)
 
 
 def _times(contender: Contender, clock: Clock) -> dict[str, Times]:

@@ -17,7 +17,7 @@ def _activate(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.
     return [*_convolve(inputs, outputs, size, stride), nn.ReLU(inplace=True)]
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
         self.outputs = 4 * width if bottleneck else width
@@ -43,7 +43,9 @@ def resnet(depths: tuple[int, ...], bottleneck: bool) -> nn.Module:
     layers, channels = [*_activate(3, 64, 7, stride=2), nn.MaxPool2d(3, stride=2, padding=1)], 64
     for stage, depth in enumerate(depths):
         for position in range(depth):
-            block = Block(channels, 64 << stage, 2 if stage and not position else 1, bottleneck)
+            block = ResidualBlock(
+                channels, 64 << stage, 2 if stage and not position else 1, bottleneck
+            )
             layers.append(block)
             channels = block.outputs
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, CLASSES)

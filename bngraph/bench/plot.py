@@ -6,12 +6,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from bngraph.bench.records import OURS, PEERS, Measurement, resnet50_networks, total
-from bngraph.bench.report import Report
+from bngraph.bench.report import BenchReport
 
 _MARKERS = dict(zip((OURS, *PEERS), "osD^vPX", strict=True))
 
 
-def save_plot(report: Report, file: BinaryIO, kind: str) -> None:
+def save_plot(report: BenchReport, file: BinaryIO, kind: str) -> None:
     rows: dict[str, list[Measurement]] = {
         f"ResNet-50's 53 layers, {name}": layers
         for name, layers in resnet50_networks(report.measurements).items()

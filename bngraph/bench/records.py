@@ -23,7 +23,7 @@ class Times(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CaseRecord:
     """Only a contender whose results were right is timed."""
 
     status: Literal["timed", "wrong", "failed"]
@@ -39,7 +39,7 @@ class Measurement:
     copies: int
     past_cache: bool = False
     floor: Mapping[str, Times] = field(default_factory=dict)
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, CaseRecord] = field(default_factory=dict)
 
     def time(self, name: str, step: str) -> float | None:
         """Of a contender, of `floor`, or of the `best` peer in that pass."""
@@ -85,7 +85,7 @@ class Measurement:
         }
 
 
-_ABSENT = Entry("failed")
+_ABSENT = CaseRecord("failed")
 
 
 def total(

@@ -13,7 +13,7 @@ from bngraph.bench.records import (
     OURS,
     PASSES,
     PEERS,
-    Entry,
+    CaseRecord,
     Measurement,
     ratio,
     resnet50_networks,
@@ -22,7 +22,7 @@ from bngraph.bench.records import (
 
 
 @dataclass
-class Report:
+class BenchReport:
     device: str
     # Why no GPU was used, if none was.
     no_gpu: str | None
@@ -130,7 +130,7 @@ def _columns(measurements: Sequence[Measurement]) -> list[str]:
     return ["floor", OURS, *ran]
 
 
-def _wall(entry: Entry | None) -> float | None:
+def _wall(entry: CaseRecord | None) -> float | None:
     return sum(each.wall_us for each in entry.times.values()) if entry and entry.times else None
 
 

@@ -12,7 +12,7 @@ from bngraph.schedule.arrays import FLOATS
 _CARD_DTYPES = ("float16", "bfloat16", "float32")
 
 
-class Selection:
+class CaseSelection:
     def __init__(self, on_card: bool, quick: bool, dtypes: Sequence[str]) -> None:
         self.on_card, self.quick = on_card, quick
         self.given_dtypes = _chosen("--dtype", dtypes, FLOATS)

@@ -17,8 +17,8 @@ from bngraph.bench.clocks import CardClock, Clock
 from bngraph.bench.goals import step_goals
 from bngraph.bench.measuring import measure, why_absent
 from bngraph.bench.records import PEERS
-from bngraph.bench.report import Report, goal_table
-from bngraph.bench.selection import Selection
+from bngraph.bench.report import BenchReport, goal_table
+from bngraph.bench.selection import CaseSelection
 from bngraph.errors import BackendError, OptionError
 
 _PACKAGES = (
@@ -52,7 +52,7 @@ def _progress_bar() -> Progress:
     return Progress(*columns, text, console=console, auto_refresh=False, transient=True)
 
 
-def run_cases(cases: Sequence[Case], peers: Sequence[str], no_gpu: str | None) -> Report:
+def run_cases(cases: Sequence[Case], peers: Sequence[str], no_gpu: str | None) -> BenchReport:
     """An interrupt ends the run and keeps what has been measured."""
     clock = Clock() if no_gpu else CardClock()
     left_out = {
@@ -63,7 +63,7 @@ def run_cases(cases: Sequence[Case], peers: Sequence[str], no_gpu: str | None) -
     running = [peer for peer in PEERS if peer not in left_out]
     backend = ("numpy" if use_backend.chosen == "numpy" else "cpu") if no_gpu else "cuda"
     kept = "MALLOC_TRIM_THRESHOLD_" in os.environ
-    report = Report(clock.name, no_gpu, _versions(clock), left_out, backend, kept)
+    report = BenchReport(clock.name, no_gpu, _versions(clock), left_out, backend, kept)
     with _progress_bar() as bar:
         task = bar.add_task("", total=len(cases))
         try:
@@ -82,7 +82,7 @@ def run_cases(cases: Sequence[Case], peers: Sequence[str], no_gpu: str | None) -
 
 
 def run_model(
-    name: str, selection: Selection, layout: str | None, batch: int | None
+    name: str, selection: CaseSelection, layout: str | None, batch: int | None
 ) -> tuple[dict[str, Any], list[RenderableType]]:
     """A whole training step, as JSON and as text."""
     from bngraph.bench.model import measure_model, render_model

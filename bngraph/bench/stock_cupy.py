@@ -8,7 +8,7 @@ import cupy
 import torch
 
 from bngraph.bench.contenders import Contender
-from bngraph.bench.problem import Problem, Results, Sample
+from bngraph.bench.problem import BenchSample, Problem, Results
 
 
 def _total(parameters: str, term: str, name: str) -> Any:
@@ -81,7 +81,7 @@ class StockCuPy(Contender):
                 for tensors in self._tensors
             ]
 
-    def _buffers(self, sample: Sample) -> dict[str, torch.Tensor]:
+    def _buffers(self, sample: BenchSample) -> dict[str, torch.Tensor]:
         given = {**sample.inputs, "dy": sample.cotangents[0]}
         like = {"y": "x", "dx": "x"} | dict.fromkeys(("inv_std", "dscale", "dbias"), "scale")
         made = {name: torch.empty_like(given[model]) for name, model in like.items()}

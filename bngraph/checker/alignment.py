@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from bngraph.checker.samples import Sample
+from bngraph.checker.reference import Sample
 from bngraph.graph.node import Node, rebuild, walk
 from bngraph.prover import Prover
 from bngraph.prover.domain import Sign, signs

@@ -10,7 +10,7 @@ import sympy
 from bngraph.checker.arrays import Handover
 from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Candidate
-from bngraph.checker.proof import Branch, Proof, prove_path
+from bngraph.checker.proof import Proof, SizeBranch, prove_path
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Recipe, draw, usual_sizes
 from bngraph.frontends.axes import Sizes
@@ -66,7 +66,7 @@ def _explore(
     other = _prove_at(candidate, sizes, {**pinned, **ones})
     runnable = math.prod(sizes.values()) <= _MOST_ELEMENTS
     general = None if ones else other.traced
-    proof.branches.append(Branch(guard_text(path[-1]), sizes if runnable else None, general))
+    proof.branches.append(SizeBranch(guard_text(path[-1]), sizes if runnable else None, general))
     proof.overwritten += other.overwritten
     if runnable:
         unproved = (each for each in other.departures if not each.is_proved)

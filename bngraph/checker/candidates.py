@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from bngraph.checker.arrays import Handover, Strides
-from bngraph.checker.reference import Reference
-from bngraph.checker.samples import Sample
+from bngraph.checker.reference import Reference, Sample
 from bngraph.frontends.axes import Dims, Sizes, Value, to_dims
 from bngraph.frontends.traces import Traced
 from bngraph.graph.evaluation import Array

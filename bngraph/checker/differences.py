@@ -8,8 +8,8 @@ import numpy as np
 
 from bngraph.checker.arrays import Handover, to_numpy
 from bngraph.checker.calling import CallError
-from bngraph.checker.function import Function
-from bngraph.checker.samples import Sample
+from bngraph.checker.function import PythonFunction
+from bngraph.checker.reference import Sample
 from bngraph.checker.subjects import is_array
 from bngraph.frontends.axes import from_dims, shape_of
 from bngraph.graph.evaluation import Array
@@ -18,7 +18,7 @@ from bngraph.graph.evaluation import Array
 _STEPS, _COARSE_STEPS = (1e-5, 3e-4, 1e-2), (1e-3, 1e-2)
 
 
-def forward_outputs(forward: Function, sample: Sample, handover: Handover) -> list[Array]:
+def forward_outputs(forward: PythonFunction, sample: Sample, handover: Handover) -> list[Array]:
     with forward.calling("the forward", sample, handover):
         given = forward.real_arguments(sample, handover)[1]
         outputs = forward.subject.forward(given, 0, forward.freezing.__contains__)[0]
@@ -30,7 +30,7 @@ def forward_outputs(forward: Function, sample: Sample, handover: Handover) -> li
 Measured = dict[str, tuple[Array, Array]]
 
 
-def measuring(forward: Function, handover: Handover) -> Callable[[Sample], Measured]:
+def measuring(forward: PythonFunction, handover: Handover) -> Callable[[Sample], Measured]:
     """A sample costs six calls for each element, so none is measured twice."""
     known: dict[object, Measured] = {}
 
@@ -53,7 +53,7 @@ def _roughness(value: Array, error: Array) -> float:
     return float(np.median(error) / (np.abs(value).max() or 1.0))
 
 
-def _finite_differences(forward: Function, handover: Handover, sample: Sample) -> Measured:
+def _finite_differences(forward: PythonFunction, handover: Handover, sample: Sample) -> Measured:
     """Central differences, with their error: how far other steps, and the two sides, disagree.
 
     The forward's results are there too, under the names of their cotangents.

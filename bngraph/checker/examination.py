@@ -11,7 +11,7 @@ from bngraph.checker.candidates import Candidate
 from bngraph.checker.departures import ALWAYS_TRIED, handovers
 from bngraph.checker.diagnosis.explanation import Explanation
 from bngraph.checker.effects import Effects
-from bngraph.checker.function import Function
+from bngraph.checker.function import PythonFunction
 from bngraph.checker.proof import OPEN, Departure, Proof
 from bngraph.checker.reference import Reference
 from bngraph.checker.report import OutputReport, Report, Verdict
@@ -21,7 +21,7 @@ from bngraph.checker.shrinking import Failure, shrink
 from bngraph.checker.trials import UNITS, Tester, Trial
 from bngraph.errors import Error
 from bngraph.frontends.axes import Sizes, exact
-from bngraph.frontends.traces import Step, Traced, Untraceable
+from bngraph.frontends.traces import Jump, Traced, Untraceable
 from bngraph.frontends.tracing.surroundings import integers_in
 from bngraph.frontends.tracing.tracer import LONGEST_LOOP
 from bngraph.frontends.tracing.watching import site_of
@@ -146,7 +146,7 @@ def examine(start: Start, given_options: Collection[str]) -> Examination:
         strided = replace(tester, handover=replace(tester.handover, strides=probe.strides))
         recipe = Recipe(probe.condition, seed=2, vary_floats=True)
         examination.attempt(strided, {**first.sample.sizes, **probe.sizes}, recipe, strict=True)
-    if isinstance(candidate, Function):
+    if isinstance(candidate, PythonFunction):
         _depart(examination, candidate)
     for sizes, recipe in _further_cases(tester, proof):
         examination.attempt(tester, sizes, recipe, strict=False)
@@ -159,10 +159,10 @@ def examine(start: Start, given_options: Collection[str]) -> Examination:
     return examination
 
 
-def _depart(examination: Examination, function: Function) -> None:
+def _depart(examination: Examination, function: PythonFunction) -> None:
     """Makes real calls in other circumstances, and checks that they run only what was traced."""
     proof, tester, usual = examination.proof, examination.tester, examination.first.sample.sizes
-    reference, traced, steps = function.reference, proof.traced, set[Step]()
+    reference, traced, steps = function.reference, proof.traced, set[Jump]()
     unasked = [*ALWAYS_TRIED, *([each] for each in function.usual_departures() if not traced)]
     departures = [Departure(frozenset(each), reference, traced, True) for each in unasked]
     departures += [d for d in proof.departures if not d.is_proved or len(d.circumstances) == 1]
@@ -260,7 +260,9 @@ def _further_cases(tester: Tester, proof: Proof) -> Iterator[tuple[Sizes, Recipe
 
 def _long_lengths(candidate: Candidate) -> list[int]:
     """Past the usual blocks, and past the largest number in the code that can be run."""
-    numbers = integers_in(candidate.subject.functions) if isinstance(candidate, Function) else ()
+    numbers = (
+        integers_in(candidate.subject.functions) if isinstance(candidate, PythonFunction) else ()
+    )
     past = [number + 7 for number in numbers if _LONG <= number <= LONGEST_LOOP]
     return [_LONG, *sorted(past)[-1:]]
 

@@ -13,11 +13,10 @@ from bngraph.checker import names
 from bngraph.checker.arrays import Handover, names_used, rounded, to_library, to_numpy
 from bngraph.checker.calling import ResultError, guarded, repeatable
 from bngraph.checker.candidates import Probe, Run, values_of
-from bngraph.checker.reference import Reference
-from bngraph.checker.samples import Sample
-from bngraph.checker.subjects import AutogradFunction, Backward, is_array
+from bngraph.checker.reference import Reference, Sample
+from bngraph.checker.subjects import FunctionSubject, Subject, is_array
 from bngraph.frontends.axes import Dim, Dims, Sizes, Value, from_dims, shape_of, split_axes
-from bngraph.frontends.traces import Circumstance, Step, Traced, Untraceable
+from bngraph.frontends.traces import Circumstance, Jump, Traced, Untraceable
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
 from bngraph.frontends.tracing.session import Session
 from bngraph.frontends.tracing.sizes import symbolic_shape
@@ -35,9 +34,9 @@ def _without(dims: Dims, ones: Mapping[str, Dim]) -> Dims:
 
 
 @dataclass(frozen=True)
-class Function:
+class PythonFunction:
     reference: Reference
-    subject: Backward
+    subject: Subject
     library: str
     takes: Mapping[str, Value]
     # Parameters that are sizes. One of several dimensions is given as a tuple.
@@ -49,7 +48,7 @@ class Function:
     # Whether parameters and statistics have a half dtype too, or stay in float32.
     all_half: bool = False
     # Where real runs note the instructions that they take.
-    steps: set[Step] | None = None
+    steps: set[Jump] | None = None
 
     @property
     def _cotangents(self) -> list[str]:
@@ -274,7 +273,7 @@ class Function:
         """What is worth trying on code that could not be traced."""
         omitted = [each for each in self.omitting.values() if each.owed and self.reference.is_rule]
         inputs = [each for each in omitted if self.reference.sources[each.absent].role == "param"]
-        several = isinstance(self.subject, AutogradFunction) and len(self.freezing) > 1
+        several = isinstance(self.subject, FunctionSubject) and len(self.freezing) > 1
         return [*inputs, *(self.freezing.values() if several else ())]
 
     def _by_input(self, returned: Any, unwanted: Iterable[str]) -> dict[str, Any]:

@@ -9,15 +9,15 @@ from typing import Any
 from bngraph.checker import names
 from bngraph.checker.candidates import Candidate, Formula
 from bngraph.checker.formula import Reader, derived_names
-from bngraph.checker.function import Function
+from bngraph.checker.function import PythonFunction
 from bngraph.checker.reference import Reference
 from bngraph.checker.request import Wiring
-from bngraph.checker.subjects import Backward, LayerObject, is_array, name_of
+from bngraph.checker.subjects import LayerObject, Subject, is_array, name_of
 from bngraph.errors import OptionError
 from bngraph.frontends.axes import Dim, Dims, Value, dims_text, flat
 from bngraph.graph.node import Node
 
-Form = Callable[[Dims, Dims], Dims]
+Reshaping = Callable[[Dims, Dims], Dims]
 
 
 def _kept(own: Dims, first: Dims) -> Dims:
@@ -25,7 +25,7 @@ def _kept(own: Dims, first: Dims) -> Dims:
 
 
 # The shapes in which code expects a value that has fewer axes than the first input.
-_FORMS: Sequence[Form] = (
+_FORMS: Sequence[Reshaping] = (
     lambda own, first: own,
     _kept,
     lambda own, first: _kept(own, tuple((axis,) for axis in flat(first))),
@@ -53,8 +53,11 @@ def match_formula(text: str, reference: Reference, bind: Mapping[str, str]) -> F
 
 
 def match_function(
-    subject: Backward, reference: Reference, wiring: Wiring, kind: type[Function] = Function
-) -> Function:
+    subject: Subject,
+    reference: Reference,
+    wiring: Wiring,
+    kind: type[PythonFunction] = PythonFunction,
+) -> PythonFunction:
     """The function on NumPy arrays, with every value in its natural shape."""
     for name in wiring.bind:
         if name not in subject.parameters:
@@ -96,7 +99,7 @@ def _spanned(node: Node) -> frozenset[str]:
 
 
 def _without_untaken(
-    subject: Backward, reference: Reference, takes: Mapping[str, Value]
+    subject: Subject, reference: Reference, takes: Mapping[str, Value]
 ) -> Reference:
     """A forward with no argument for a parameter is the rule's with that parameter left out."""
     taken = {value.node for value in takes.values()}
@@ -113,7 +116,7 @@ def _without_untaken(
     return replace(reference, untaken=frozenset(n for n in untaken if read[n].role == "param"))
 
 
-def _meanings(subject: Backward, reference: Reference, wiring: Wiring) -> dict[str, str]:
+def _meanings(subject: Subject, reference: Reference, wiring: Wiring) -> dict[str, str]:
     sizes = [name for name, axes in reference.lengths.items() if name.isidentifier() and axes]
     known = [*reference.values, *derived_names(reference), *reference.constants, *sizes]
     # `W` alone is a weight; beside `H` it is a width.
@@ -149,7 +152,7 @@ def _meanings(subject: Backward, reference: Reference, wiring: Wiring) -> dict[s
 
 
 def _result_order(
-    subject: Backward, reference: Reference, takes: Mapping[str, Value], given: Sequence[str] | None
+    subject: Subject, reference: Reference, takes: Mapping[str, Value], given: Sequence[str] | None
 ) -> list[str | None]:
     inputs = reference.having("data", "param")
     if given is None and not subject.has_forward:
@@ -179,7 +182,7 @@ def _group(node: Node, reference: Reference) -> str | None:
     return "masks" if source.role == "mask" else "parameters"
 
 
-def reshaped(function: Function, *, parameters: bool) -> Iterator[Function]:
+def reshaped(function: PythonFunction, *, parameters: bool) -> Iterator[PythonFunction]:
     """The function with its statistics and masks in each form; `parameters` keep their 1s too."""
     reference, first = function.reference, function.reference.first.dims
     seen = []
@@ -187,7 +190,7 @@ def reshaped(function: Function, *, parameters: bool) -> Iterator[Function]:
         others = _FORMS[parameters]
         forms = {"masks": masks, "statistics": statistics, "parameters": others, "state": others}
 
-        def formed(value: Value, forms: Mapping[Any, Form] = forms) -> Dims:
+        def formed(value: Value, forms: Mapping[Any, Reshaping] = forms) -> Dims:
             return forms.get(_group(value.node, reference), _FORMS[0])(value.dims, first)
 
         takes = {name: Value(value.node, formed(value)) for name, value in function.takes.items()}

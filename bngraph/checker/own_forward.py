@@ -16,12 +16,19 @@ from bngraph.checker.arrays import Handover
 from bngraph.checker.assumptions import idle_floors
 from bngraph.checker.calling import CallError
 from bngraph.checker.differences import forward_outputs, measuring
-from bngraph.checker.function import Function
+from bngraph.checker.function import PythonFunction
 from bngraph.checker.matching import match_function, natural_dims
-from bngraph.checker.reference import Reference, Role, Source, spelled_dims, spelled_sizes
+from bngraph.checker.reference import (
+    Drawn,
+    Reference,
+    Sample,
+    SourceRole,
+    spelled_dims,
+    spelled_sizes,
+)
 from bngraph.checker.request import Wiring
-from bngraph.checker.samples import Recipe, Sample, draw, inside_domain, usual_sizes
-from bngraph.checker.subjects import Backward
+from bngraph.checker.samples import Recipe, draw, inside_domain, usual_sizes
+from bngraph.checker.subjects import Subject
 from bngraph.errors import OptionError, RuleError
 from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, from_dims, shape_of
 from bngraph.frontends.traces import Untraceable
@@ -64,8 +71,8 @@ class OwnForward:
     """`options` are the forward's other arguments, and the sizes of axes."""
 
     def __init__(
-        self, subject: Backward, inputs: Mapping[str, Input], options: Mapping[str, Any],
-        wiring: Wiring, kind: type[Function],
+        self, subject: Subject, inputs: Mapping[str, Input], options: Mapping[str, Any],
+        wiring: Wiring, kind: type[PythonFunction],
     ) -> None:  # fmt: skip
         self.subject, self.inputs, self.wiring, self.kind = subject, inputs, wiring, kind
         self.axes = {a.removeprefix("*"): a for each in inputs.values() for a in each.pattern.axes}
@@ -109,7 +116,9 @@ class OwnForward:
                 inputs = {name: _split(each, axis, parts) for name, each in self.inputs.items()}
                 yield OwnForward(self.subject, inputs, self.options, self.wiring, self.kind)
 
-    def candidate(self, runs: Mapping[str, Dim], library: str, handover: Handover) -> Function:
+    def candidate(
+        self, runs: Mapping[str, Dim], library: str, handover: Handover
+    ) -> PythonFunction:
         """Raises `CallError` if the forward does not run at this rank, on this library."""
         others = {name: value for name, value in self.options.items() if name not in self.axes}
         floats = {name: value for name, value in others.items() if isinstance(value, float)}
@@ -124,15 +133,15 @@ class OwnForward:
         return replace(match_function(self.subject, reference, wiring, self.kind), library=library)
 
     def _inputs_only(self, runs: Mapping[str, Dim], floats: Mapping[str, float]) -> Reference:
-        sources: dict[str, Source] = {}
+        sources: dict[str, Drawn] = {}
         for name, each in self.inputs.items():
             dims, scales = spelled_dims(each.pattern, runs), names.meaning(name, ["scale"], ())
-            role: Role = "param" if scales and each.role == "data" and sources else each.role
+            role: SourceRole = "param" if scales and each.role == "data" and sources else each.role
             node = input_node(name, flat(dims), boolean=role == "mask")
             positive = bool(_SPREAD.search(name))
-            sources[name] = Source(node, dims, role, float(role == "param" or positive), positive)
+            sources[name] = Drawn(node, dims, role, float(role == "param" or positive), positive)
         for name, value in floats.items():
-            sources[name] = Source(input_node(name), (), "float", value, value > 0)
+            sources[name] = Drawn(input_node(name), (), "float", value, value > 0)
         return Reference(
             axes=tuple(dict.fromkeys(flat(flat(each.dims) for each in sources.values()))),
             sources=sources,
@@ -156,7 +165,7 @@ def _lengths(name: str, value: Any) -> tuple[int, ...]:
     return lengths
 
 
-def _completed(forward: Function, handover: Handover) -> Reference:
+def _completed(forward: PythonFunction, handover: Handover) -> Reference:
     @cache
     def runs_at(lengths: tuple[int, ...]) -> bool:
         sizes = dict(zip(bare.axes, lengths, strict=True))
@@ -195,7 +204,7 @@ def _completed(forward: Function, handover: Handover) -> Reference:
 
 
 def _defined_sample(
-    forward: Function, bare: Reference, handover: Handover
+    forward: PythonFunction, bare: Reference, handover: Handover
 ) -> tuple[Sample, list[Array]]:
     def is_defined(sample: Sample) -> bool:
         return all(np.isfinite(y).all() for y in forward_outputs(forward, sample, handover))
@@ -211,11 +220,11 @@ def _with_cotangents(reference: Reference, shapes: Sequence[Dims]) -> Reference:
     sources = dict(reference.sources)
     for dims in shapes:
         name = unused_name("dy", sources)
-        sources[name] = Source(input_node(name, flat(dims)), dims, "cotangent")
+        sources[name] = Drawn(input_node(name, flat(dims)), dims, "cotangent")
     return replace(reference, sources=sources)
 
 
-def _traced(forward: Function, hints: Sizes) -> Reference:
+def _traced(forward: PythonFunction, hints: Sizes) -> Reference:
     bare = forward.reference
     try:
         traced = forward.trace_forward(hints, {})

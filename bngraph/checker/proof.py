@@ -32,7 +32,7 @@ _FIRST_BUDGET = 20_000
 _OVER_BUDGET = f"the proof needs more than its budget of {DEFAULT_BUDGET} terms"
 
 
-class Branch(NamedTuple):
+class SizeBranch(NamedTuple):
     """Another way through the function, with sizes that take it if they are small enough to run."""
 
     condition: str
@@ -58,7 +58,7 @@ class Proof:
     stop: Untraceable | None = None
     conditions: dict[str, list[str]] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
-    branches: list[Branch] = field(default_factory=list)
+    branches: list[SizeBranch] = field(default_factory=list)
     departures: list[Departure] = field(default_factory=list)
     # The arguments that some way writes.
     overwritten: list[str] = field(default_factory=list)

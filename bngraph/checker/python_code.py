@@ -10,16 +10,22 @@ import numpy as np
 from bngraph.checker.arrays import likely_libraries
 from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Candidate
-from bngraph.checker.function import Function
+from bngraph.checker.function import PythonFunction
 from bngraph.checker.matching import match_formula, match_function, natural_dims
 from bngraph.checker.own_forward import OwnForward, read_inputs
 from bngraph.checker.ranks import judge
-from bngraph.checker.reference import Reference, rule_references, run_spellings, spelled_node
+from bngraph.checker.reference import (
+    Reference,
+    Sample,
+    rule_references,
+    run_spellings,
+    spelled_node,
+)
 from bngraph.checker.report import Report
 from bngraph.checker.request import Request, Wiring
-from bngraph.checker.samples import Sample, inside_domain
+from bngraph.checker.samples import inside_domain
 from bngraph.checker.selection import Maker
-from bngraph.checker.subjects import Backward, subject_of
+from bngraph.checker.subjects import Subject, subject_of
 from bngraph.errors import OptionError
 from bngraph.frontends.axes import Dim, Value
 from bngraph.graph.definition import Options, Rule
@@ -33,7 +39,7 @@ def verify_formula(request: Request) -> Report:
 
 
 def verify_python(
-    request: Request, subject: Backward | None = None, kind: type[Function] = Function,
+    request: Request, subject: Subject | None = None, kind: type[PythonFunction] = PythonFunction,
     libraries: Sequence[str] = (),
 ) -> Report:  # fmt: skip
     """Another front end gives its own `subject` to be called, or its own `kind` of candidate."""
@@ -62,7 +68,7 @@ def _formula_makers(
 
 
 def _rule_makers(
-    request: Request, rule: Rule, subject: Backward, kind: type[Function]
+    request: Request, rule: Rule, subject: Subject, kind: type[PythonFunction]
 ) -> list[list[Maker]]:
     signature, options = rule.signature, request.options
     known = {*signature.switches, *signature.floats, "layout"}
@@ -115,7 +121,9 @@ def _as_emitted(
     return replace(reference, named=named), replace(wiring, constants=constants)
 
 
-def _own_makers(request: Request, subject: Backward, kind: type[Function]) -> list[list[Maker]]:
+def _own_makers(
+    request: Request, subject: Subject, kind: type[PythonFunction]
+) -> list[list[Maker]]:
     inputs, handover, rank = request.inputs, request.handover, request.rank
     if not subject.has_forward:
         raise OptionError(

@@ -7,7 +7,7 @@ from numbers import Real
 from bngraph.checker.arrays import names_used
 from bngraph.checker.candidates import Candidate
 from bngraph.checker.examination import Examination, examine
-from bngraph.checker.function import Function
+from bngraph.checker.function import PythonFunction
 from bngraph.checker.kernels import examine_kernel
 from bngraph.checker.matching import forms_text
 from bngraph.checker.reference import switches_text
@@ -67,7 +67,7 @@ def _joined(found: list[Examination], subject: str) -> Report:
 def _settings(candidate: Candidate, shown: list[Examination]) -> list[str]:
     """How it was called, beyond what the rule says."""
     stretched = candidate.reference.stretched if len(shown) == 1 else ""
-    if not isinstance(candidate, Function):
+    if not isinstance(candidate, PythonFunction):
         return [stretched, forms_text(candidate)]
     given = {*candidate.takes, *candidate.lengths, *candidate.constants}
     left = {n: p.default for n, p in candidate.subject.parameters.items() if n not in given}
@@ -83,7 +83,7 @@ def _ranks(found: list[Examination]) -> str:
 
 def _is_for_any_rank(candidate: Candidate) -> bool:
     """It asks for the rank, or it gives a parameter's gradient the right shape at several."""
-    if not isinstance(candidate, Function):
+    if not isinstance(candidate, PythonFunction):
         return False
     used = {name for each in candidate.subject.functions for name in names_used(each)}
     reduces = any(dims != candidate.reference.first.dims for dims in candidate.returns.values())

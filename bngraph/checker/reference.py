@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from bngraph.autodiff import backward_of
 from bngraph.autodiff.reverse import vjp
 from bngraph.errors import ShapeError
-from bngraph.frontends.axes import Dim, Dims, Sizes, Value, dims_text, flat, split_axes
+from bngraph.frontends.axes import Dim, Dims, Sizes, Value, dims_text, flat, shape_of, split_axes
 from bngraph.graph.definition import Options, Rule
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.formulas import formula
@@ -19,10 +19,7 @@ from bngraph.graph.node import Node, input_node, substitution, walk
 from bngraph.graph.patterns import Pattern, is_run
 from bngraph.graph.trace import Trace, unused_name
 
-if TYPE_CHECKING:
-    from bngraph.checker.samples import Sample
-
-Role = Literal["data", "param", "state", "mask", "label", "cotangent", "float"]
+SourceRole = Literal["data", "param", "state", "mask", "label", "cotangent", "float"]
 _RANKS = range(2, 6)
 _MOST_OTHER_MODES = 32
 _LARGEST_EPS = 1e-3
@@ -31,7 +28,7 @@ _LEADING_NAMES = ("", "n", "bt", "bst", "brst")
 
 
 @dataclass(frozen=True)
-class Source:
+class Drawn:
     """A value that samples draw. `nominal` is a float's value, or an array's initial one.
 
     One that is usually `positive` is drawn so. A proof that needs that says so in a condition.
@@ -39,7 +36,7 @@ class Source:
 
     node: Node
     dims: Dims
-    role: Role
+    role: SourceRole
     nominal: float = 0.0
     positive: bool = False
     # Where it is drawn from, if the forward is not defined everywhere.
@@ -49,7 +46,7 @@ class Source:
 @dataclass(frozen=True, eq=False)
 class Reference:
     axes: Dim
-    sources: Mapping[str, Source]
+    sources: Mapping[str, Drawn]
     # What the forward computes, by name.
     named: Mapping[str, Value]
     # Each output with its cotangent.
@@ -82,10 +79,10 @@ class Reference:
     measure: Callable[[Sample], dict[str, tuple[Array, Array]]] | None = None
 
     @property
-    def first(self) -> Source:
+    def first(self) -> Drawn:
         return next(iter(self.sources.values()))
 
-    def having(self, *roles: Role) -> dict[str, Source]:
+    def having(self, *roles: SourceRole) -> dict[str, Drawn]:
         return {name: source for name, source in self.sources.items() if source.role in roles}
 
     @cached_property
@@ -150,6 +147,26 @@ class Reference:
 
     def show(self, node: Node) -> str:
         return formula(node, self.labels, self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Each value has one dimension per axis, as `evaluate` takes it."""
+
+    reference: Reference
+    sizes: Sizes
+    values: Mapping[str, Array]
+
+    @property
+    def by_node(self) -> dict[Node, Array]:
+        return {self.reference.sources[name].node: value for name, value in self.values.items()}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return shape_of(self.reference.first.dims, self.sizes)
+
+    def evaluate(self, nodes: Iterable[Node]) -> list[Array]:
+        return evaluate(nodes, self.by_node, self.sizes)
 
 
 def run_spellings(
@@ -275,7 +292,7 @@ def _from_rule(rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Di
     for name, each in trace.signature.inputs.items():
         start, node = each.init or 0.0, image[trace.inputs[name]]
         positive = each.role == "state" and start > 0
-        sources[name] = Source(node, dims(each.pattern), each.role, start, positive)
+        sources[name] = Drawn(node, dims(each.pattern), each.role, start, positive)
     kept = {trace.outputs[name] for name, form in trace.forms.items() if form.keepdims}
 
     def result_dims(node: Node) -> Dims:
@@ -285,11 +302,11 @@ def _from_rule(rule: Rule, trace: Trace, options: Options, runs: Mapping[str, Di
         return tuple(tuple(axis for axis in dim if axis in image[node].axes) for dim in first)
 
     for name, node in trace.cotangents.items():
-        sources[node.attr] = Source(image[node], result_dims(trace.outputs[name]), "cotangent")
+        sources[node.attr] = Drawn(image[node], result_dims(trace.outputs[name]), "cotangent")
     for name, node in trace.floats.items():
         nominal = options.floats.get(name, trace.signature.floats[name])
         nominal = 0.5 if nominal is None else nominal
-        sources[name] = Source(node, (), "float", nominal, nominal > 0)
+        sources[name] = Drawn(node, (), "float", nominal, nominal > 0)
     lengths = {axis.removeprefix("*"): runs.get(axis, (axis,)) for axis in trace.signature.axes}
     return Reference(
         axes=tuple(dict.fromkeys(flat(flat(each.dims) for each in sources.values()))),

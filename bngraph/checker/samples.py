@@ -1,14 +1,15 @@
 """The sizes and values on which a function is run. All are seeded."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bngraph.checker.reference import Reference, Source
-from bngraph.frontends.axes import Sizes, shape_of
-from bngraph.graph.evaluation import Array, evaluate
+from bngraph.checker.reference import Drawn, Reference, Sample
+from bngraph.frontends.axes import Sizes
+from bngraph.graph.evaluation import Array
 from bngraph.graph.node import Node
+from bngraph.graph.samples import random_values
 from bngraph.graph.slicing import counted_axis
 
 # Unequal, and such that products of a few rarely coincide.
@@ -38,26 +39,6 @@ class Recipe:
     special_labels: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """Each value has one dimension per axis, as `evaluate` takes it."""
-
-    reference: Reference
-    sizes: Sizes
-    values: Mapping[str, Array]
-
-    @property
-    def by_node(self) -> dict[Node, Array]:
-        return {self.reference.sources[name].node: value for name, value in self.values.items()}
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return shape_of(self.reference.first.dims, self.sizes)
-
-    def evaluate(self, nodes: Iterable[Node]) -> list[Array]:
-        return evaluate(nodes, self.by_node, self.sizes)
-
-
 def usual_sizes(reference: Reference, shift: int = 0) -> dict[str, int]:
     """Small unequal sizes, as near to the usual ones as the forward's requirements allow."""
     taken = set(reference.fixed_sizes.values())
@@ -72,7 +53,7 @@ def usual_sizes(reference: Reference, shift: int = 0) -> dict[str, int]:
     return next(filter(reference.allows, candidates), candidates[0])
 
 
-def is_eps_like(source: Source) -> bool:
+def is_eps_like(source: Drawn) -> bool:
     return source.role == "float" and 0 <= source.nominal <= TINY
 
 
@@ -83,10 +64,9 @@ def draw(reference: Reference, sizes: Sizes, recipe: Recipe) -> Sample:
         if source.role == "float":
             value = np.full(shape, reference.fixed_floats.get(name, _float(source, recipe)))
         elif source.role == "mask":
-            value = random.random(shape) < 0.7
-            value.flat[:2] = True
+            value = random_values("mask", shape, random)
         elif source.role == "label":
-            value = _labels(source, reference, sizes, recipe, random.random(shape))
+            value = _labels(source, reference, sizes, recipe, shape, random)
         else:
             value = (_integers if recipe.integers else _reals)(source, shape, random)
             value = _adjusted(value, source, reference, recipe) * (name not in recipe.zeros)
@@ -101,11 +81,13 @@ def draw(reference: Reference, sizes: Sizes, recipe: Recipe) -> Sample:
 
 
 def _labels(
-    source: Source, reference: Reference, sizes: Sizes, recipe: Recipe, uniform: Array
-) -> Array:
+    source: Drawn, reference: Reference, sizes: Sizes, recipe: Recipe, shape: list[int],
+    random: np.random.Generator,
+) -> Array:  # fmt: skip
     counted = counted_axis(source.node, reference.forward)
     others = [length for axis, length in sizes.items() if axis not in source.node.axes]
-    labels = (uniform * (sizes[counted] if counted else min(others, default=2))).astype(np.int64)
+    classes = sizes[counted] if counted else min(others, default=2)
+    labels = random_values("label", shape, random, classes=classes)
     if recipe.special_labels:
         floats = {each.node: each.nominal for each in reference.having("float").values()}
         compared = (arg for test in label_tests(reference.forward, reference) for arg in test.args)
@@ -135,7 +117,7 @@ def inside_domain(reference: Reference, is_defined: Callable[[Sample], bool]) ->
     return None
 
 
-def _float(source: Source, recipe: Recipe) -> float:
+def _float(source: Drawn, recipe: Recipe) -> float:
     if not recipe.vary_floats or recipe.special_labels:
         return source.nominal
     if is_eps_like(source):
@@ -143,21 +125,19 @@ def _float(source: Source, recipe: Recipe) -> float:
     return source.nominal if recipe.integers else 0.7 * source.nominal
 
 
-def _reals(source: Source, shape: list[int], random: np.random.Generator) -> Array:
-    if source.span or source.positive:
-        return random.uniform(*(source.span or _SPANS[0]), shape)
-    if source.role == "param":
-        # Away from zero, where dividing by a scale would magnify rounding.
-        return np.copysign(random.uniform(0.5, 2, shape), random.uniform(-1, 2, shape))
-    return random.normal(0.0 if source.role == "cotangent" else 0.3, 1, shape)
+def _reals(source: Drawn, shape: list[int], random: np.random.Generator) -> Array:
+    span = source.span or (_SPANS[0] if source.positive else None)
+    return random_values(
+        source.role, shape, random, span=span, mean=0.3 * (source.role != "cotangent")
+    )
 
 
-def _integers(source: Source, shape: list[int], random: np.random.Generator) -> Array:
+def _integers(source: Drawn, shape: list[int], random: np.random.Generator) -> Array:
     low = 1 if source.positive or source.span or source.nominal else -1
     return random.integers(low, 4, shape).astype(float)
 
 
-def _adjusted(value: Array, source: Source, reference: Reference, recipe: Recipe) -> Array:
+def _adjusted(value: Array, source: Drawn, reference: Reference, recipe: Recipe) -> Array:
     if source.role == "cotangent":
         return value * recipe.cotangent_spread
     if source.role == "state" and source.positive:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from bngraph.checker.arrays import Handover, check_device
 from bngraph.checker.calling import CallError, ResultError
 from bngraph.checker.candidates import Candidate
-from bngraph.checker.function import Function
+from bngraph.checker.function import PythonFunction
 from bngraph.checker.matching import reshaped
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Recipe, usual_sizes
@@ -71,7 +71,7 @@ class Selection:
         return min(running, key=lambda start: start.failures, default=None)
 
     def _variants(self, candidate: Candidate, parameters: bool) -> Iterable[Candidate]:
-        if not isinstance(candidate, Function):
+        if not isinstance(candidate, PythonFunction):
             return [candidate]
         reference = candidate.reference
         # An axis's default size may be written into the function, or read from its arguments.

@@ -52,7 +52,7 @@ def is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "ndim")
 
 
-class Backward:
+class Subject:
     """A function that takes all that it needs by name."""
 
     has_forward = False
@@ -78,7 +78,7 @@ class Backward:
         return list(inputs)
 
 
-class Pair(Backward):
+class Pair(Subject):
     """`out, cache = forward(...)` and `backward(dout, cache)`, or variations on that."""
 
     has_forward = True
@@ -187,7 +187,7 @@ class _Context:
     mark_dirty = save_for_forward = _ignore
 
 
-class AutogradFunction(Backward):
+class FunctionSubject(Subject):
     has_forward = True
 
     def __init__(self, function: Any) -> None:
@@ -243,14 +243,14 @@ def is_autograd_function(value: object) -> bool:
     return base is not None and isinstance(value, type) and issubclass(value, base)
 
 
-def subject_of(backward: Any, forward: Callable[..., Any] | None) -> Backward:
+def subject_of(backward: Any, forward: Callable[..., Any] | None) -> Subject:
     if is_autograd_function(backward):
-        return AutogradFunction(backward)
+        return FunctionSubject(backward)
     if forward is not None:
         return _pair(forward, backward)
     if hasattr(backward, "forward") and hasattr(backward, "backward"):
         return _pair_of_methods(backward)
-    return Backward(backward)
+    return Subject(backward)
 
 
 def _pair_of_methods(layer: Any) -> Pair:

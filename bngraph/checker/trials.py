@@ -9,10 +9,11 @@ import numpy as np
 from bngraph.checker.arrays import Handover, rounded
 from bngraph.checker.calling import CallError
 from bngraph.checker.candidates import Candidate, Run
-from bngraph.checker.function import Function
+from bngraph.checker.function import PythonFunction
+from bngraph.checker.reference import Sample
 from bngraph.checker.report import Counterexample
 from bngraph.checker.rounding import FLOAT32, MARGIN, Estimate, estimate
-from bngraph.checker.samples import Recipe, Sample, draw
+from bngraph.checker.samples import Recipe, draw
 from bngraph.frontends.axes import Sizes, to_dims
 from bngraph.frontends.traces import Traced
 from bngraph.graph.evaluation import Array
@@ -92,7 +93,7 @@ class Tester:
         left_out = candidate.reference.constants_for(self.handover.absent)
         constant = {name: np.full(sample.values[name].shape, v) for name, v in left_out.items()}
         sample = replace(sample, values={**sample.values, **constant})
-        if dtype == "float64" or not isinstance(candidate, Function):
+        if dtype == "float64" or not isinstance(candidate, PythonFunction):
             return sample
         arrays = candidate.reference.having("data", "param", "state", "cotangent")
         exact = {

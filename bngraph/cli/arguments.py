@@ -15,7 +15,7 @@ from bngraph.graph.definition import Rule
 _MOST_ELEMENTS = 1 << 48
 
 
-class Mode(StrEnum):
+class ModeFlag(StrEnum):
     train = "train"
     eval = "eval"
 
@@ -24,7 +24,7 @@ RuleArgument = Annotated[
     str, typer.Argument(metavar="RULE", help="A shipped rule's name, or FILE.py:NAME.")
 ]
 ModeOption = Annotated[
-    Mode | None,
+    ModeFlag | None,
     typer.Option("--mode", case_sensitive=False, help="Short for the `training` switch."),
 ]
 SetOption = Annotated[
@@ -57,7 +57,7 @@ def split_assignments(flag: str, assignments: list[str] | None) -> dict[str, str
 
 
 def read_options(
-    rule: Rule, mode: Mode | None, assignments: list[str] | None, layout: str | None = None
+    rule: Rule, mode: ModeFlag | None, assignments: list[str] | None, layout: str | None = None
 ) -> dict[str, Any]:
     """`--mode`, `--set` and `--layout` as the keywords that the Python interface takes."""
     options = {
@@ -71,7 +71,7 @@ def read_options(
                 f"--mode sets the switch `training`, which {rule.name} lacks (its switches: "
                 f"{switches}): use --set NAME=VALUE"
             )
-        if options.setdefault("training", mode is Mode.train) != (mode is Mode.train):
+        if options.setdefault("training", mode is ModeFlag.train) != (mode is ModeFlag.train):
             raise OptionError(f"--mode {mode} contradicts --set training={options['training']}")
     if layout is not None:
         options["layout"] = layout

@@ -97,14 +97,14 @@ def bench(
     _require("torch", "the benchmark's peers and references are PyTorch's")
 
     from bngraph.backends.table import use_backend
-    from bngraph.bench.selection import Selection
+    from bngraph.bench.selection import CaseSelection
     from bngraph.bench.session import run_cases, run_model, why_no_card
 
     no_gpu = why_no_card() if backend in (Timed.auto, Timed.cuda) else f"--backend is {backend}"
     if no_gpu and backend is Timed.cuda:
         raise BackendError(f"--backend cuda needs a GPU: {no_gpu}")
     chosen_backend = use_backend.chosen if backend is Timed.auto else str(backend)
-    selection = Selection(not no_gpu, quick, dtypes or ())
+    selection = CaseSelection(not no_gpu, quick, dtypes or ())
     if model:
         with use_backend(chosen_backend):
             record, paragraphs = run_model(model, selection, layout, batch)

@@ -16,7 +16,7 @@ from bngraph.cli.arguments import (
 from bngraph.cli.loading import load_rule
 
 if TYPE_CHECKING:
-    from bngraph.autodiff.derivation import Mode
+    from bngraph.autodiff.derivation import DerivedMode
 
 
 def derive(
@@ -46,7 +46,7 @@ def derive(
     print(as_latex(pages) if latex else as_text(pages))
 
 
-def _saved(mode: "Mode") -> list[str]:
+def _saved(mode: "DerivedMode") -> list[str]:
     from bngraph.graph.formulas import formula
     from bngraph.schedule.saving import choose_saved
 
@@ -55,7 +55,7 @@ def _saved(mode: "Mode") -> list[str]:
     return [formula(node, derivative.labels, trace.signature.axes) for node in cut]
 
 
-def _as_data(mode: "Mode", steps: bool, latex: bool) -> dict[str, Any]:
+def _as_data(mode: "DerivedMode", steps: bool, latex: bool) -> dict[str, Any]:
     from bngraph.autodiff.pages import as_latex, text_lines
 
     page = mode.page(steps)

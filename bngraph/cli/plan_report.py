@@ -6,10 +6,10 @@ from typing import Any
 
 from bngraph.backends.cpu.jit import assembly
 from bngraph.backends.cpu.kernel import kernel_text
-from bngraph.backends.cpu.plan import CpuPlan, Kernel
+from bngraph.backends.cpu.plan import CpuKernel, CpuPlan
 from bngraph.backends.cuda.kernel_source import kernel_source, skeleton
 from bngraph.backends.cuda.nvrtc import device_header
-from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.backends.cuda.planner.traffic import launch_traffic
 from bngraph.schedule.setting import Setting
@@ -64,7 +64,7 @@ def _describe_pass(plan: Plan | CpuPlan) -> dict[str, Any]:
     }
 
 
-def _describe_cpu_kernel(kernel: Kernel) -> dict[str, Any]:
+def _describe_cpu_kernel(kernel: CpuKernel) -> dict[str, Any]:
     return {
         "name": kernel.kind,
         "kind": "vector",
@@ -80,7 +80,7 @@ def _describe_cpu_kernel(kernel: Kernel) -> dict[str, Any]:
     }
 
 
-def _describe_kernel(plan: Plan, launch: Launch) -> dict[str, Any]:
+def _describe_kernel(plan: Plan, launch: PlannedLaunch) -> dict[str, Any]:
     tiling, geometry, traffic = launch.tiling, launch.geometry, launch_traffic(plan, launch)
     return {
         "name": kernel_source(plan, launch).name,

@@ -20,7 +20,7 @@ _SMALLEST_STEP = {"float16": 2.0**-24}
 _ARITHMETIC_ERROR = {"float64": 2.0**-48, "float32": 2.0**-19}
 
 
-class Check(NamedTuple):
+class RunCheck(NamedTuple):
     """`error` and `allowed` are relative to the largest expected value."""
 
     error: float
@@ -31,7 +31,7 @@ class Check(NamedTuple):
         return self.error <= self.allowed
 
 
-class Trial:
+class RunResults:
     """`results` has the outputs, the new state and the gradients, as NumPy arrays."""
 
     def __init__(self, op: Op, inputs: Inputs, library: Library) -> None:
@@ -59,7 +59,7 @@ class Trial:
         gradients = self.op.backward(saved, sent if self.trace.returns_tuple else sent[0])
         return {self.gradient_names[n]: self.library.to_numpy(g) for n, g in gradients.items()}
 
-    def checks(self) -> dict[str, Check]:
+    def checks(self) -> dict[str, RunCheck]:
         cotangents, found = self.inputs.cotangents, self.results
         if (steady := self._away_from_kinks()) is not None:
             cotangents, found = steady, found | self._gradients(self.saved, steady)
@@ -133,7 +133,7 @@ class Trial:
             )
         return steady if count else None
 
-    def _compare(self, found: Array, expected: Array, moved: Array | None = None) -> Check:
+    def _compare(self, found: Array, expected: Array, moved: Array | None = None) -> RunCheck:
         stored = found.dtype.name
         tolerance = max(_TOLERANCES[stored], _TOLERANCES[self.arithmetic])
         with np.errstate(all="ignore"):
@@ -146,7 +146,7 @@ class Trial:
             )
         scale = _largest(expected) or 1.0
         error = float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
-        return Check(error / scale, tolerance + slack / scale)
+        return RunCheck(error / scale, tolerance + slack / scale)
 
 
 def _largest(array: Array) -> float:

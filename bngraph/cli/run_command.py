@@ -22,12 +22,12 @@ from bngraph.errors import OptionError
 from bngraph.support.dtypes import float_dtype
 
 if TYPE_CHECKING:
-    from bngraph.cli.run_check import Trial
+    from bngraph.cli.run_check import RunResults
 
 FAILED_CHECK = 1
 
 
-class Backend(StrEnum):
+class BackendFlag(StrEnum):
     auto = "auto"
     cpu = "cpu"
     numpy = "numpy"
@@ -47,8 +47,8 @@ def run(
         Path | None, typer.Option("--output", metavar="F.npz", help="Save the results.")
     ] = None,
     backend: Annotated[
-        Backend, typer.Option("--backend", help="auto is cuda if there is a GPU, else cpu.")
-    ] = Backend.auto,
+        BackendFlag, typer.Option("--backend", help="auto is cuda if there is a GPU, else cpu.")
+    ] = BackendFlag.auto,
     dtype: Annotated[
         str | None, typer.Option("--dtype", help="By default float32, or that of the file.")
     ] = None,
@@ -63,7 +63,7 @@ def run(
     from bngraph.backends.numpy_backend import NumpyRunner
     from bngraph.backends.table import use_backend
     from bngraph.cli.files import read_archive, write_archive
-    from bngraph.cli.run_check import Trial
+    from bngraph.cli.run_check import RunResults
     from bngraph.cli.run_inputs import random_inputs, stored_inputs
     from bngraph.op import Op
 
@@ -78,16 +78,16 @@ def run(
         inputs = stored_inputs(op, read_archive(source), str(source), dtype, seed)
     else:
         inputs = random_inputs(op, read_shape(shape or ""), dtype or "float32", seed)
-    if backend is Backend.auto:
-        chosen = use_backend.chosen if use_backend.chosen in tuple(Backend) else None
-        backend = Backend(chosen or ("cuda" if gpu_available() else "cpu"))
-        if backend is Backend.cpu and not chosen:
+    if backend is BackendFlag.auto:
+        chosen = use_backend.chosen if use_backend.chosen in tuple(BackendFlag) else None
+        backend = BackendFlag(chosen or ("cuda" if gpu_available() else "cpu"))
+        if backend is BackendFlag.cpu and not chosen:
             inputs.notes.append("No GPU was found, or CuPy is not installed.")
 
-    with use_backend(None if backend is Backend.emulator else str(backend)):
-        trial = Trial(op, inputs, named_library(backend))
+    with use_backend(None if backend is BackendFlag.emulator else str(backend)):
+        trial = RunResults(op, inputs, named_library(backend))
         if isinstance(trial.saved.context.forward.runner, NumpyRunner):
-            backend = Backend.numpy  # the fallback, or an array with no elements
+            backend = BackendFlag.numpy  # the fallback, or an array with no elements
         report = _report(trial, backend)
     if output:
         write_archive(output, trial.results)
@@ -99,7 +99,7 @@ def run(
     raise typer.Exit(0 if report["passed"] else FAILED_CHECK)
 
 
-def _report(trial: "Trial", backend: Backend) -> dict[str, Any]:
+def _report(trial: "RunResults", backend: BackendFlag) -> dict[str, Any]:
     from bngraph.autodiff.derivation import derive
     from bngraph.cli.run_timing import timing
 
@@ -116,7 +116,7 @@ def _report(trial: "Trial", backend: Backend) -> dict[str, Any]:
         "status": str(mode.derivative.status),
         "backend": str(backend),
         "library": trial.library.name,
-        "time": None if backend is Backend.emulator else timing(trial),
+        "time": None if backend is BackendFlag.emulator else timing(trial),
         "checks": {
             name: {
                 "error": check.error if math.isfinite(check.error) else None,

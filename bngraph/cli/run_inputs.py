@@ -9,13 +9,12 @@ from bngraph.backends.libraries import numpy_dtype
 from bngraph.errors import ArrayError, OptionError
 from bngraph.graph.binding import Shape
 from bngraph.graph.evaluation import Array
+from bngraph.graph.samples import random_values
 from bngraph.graph.slicing import counted_axis
 from bngraph.op import Op
 from bngraph.schedule.arrays import FLOATS, Form, contiguous
 from bngraph.schedule.dry_run import input_forms
 from bngraph.schedule.setting import Setting
-
-_UNMASKED_SHARE = 0.8
 
 
 @dataclass
@@ -35,19 +34,12 @@ def random_inputs(op: Op, shape: Shape, dtype: str, seed: int) -> Inputs:
     arrays: dict[str, Array] = {}
     for name, form in forms.items():
         declared = signature.inputs[name]
-        if declared.role == "mask":
-            arrays[name] = np.asarray(rng.random(form.shape) < _UNMASKED_SHARE)
-        elif declared.role == "label":
-            axis = counted_axis(op.trace.inputs[name], op.trace.nodes)
-            arrays[name] = rng.integers(
-                setting.binding.sizes.get(axis or "", 4) or 1, size=form.shape
-            )
-        elif declared.role == "data":
-            arrays[name] = _normal(form, rng)
-        else:
-            # Near where it starts, which keeps a variance positive.
-            near = (declared.init or 0) + rng.uniform(0.1, 0.6, form.shape)
-            arrays[name] = np.asarray(near, numpy_dtype(form.dtype))
+        axis = counted_axis(op.trace.inputs[name], op.trace.nodes)
+        classes = setting.binding.sizes.get(axis or "", 4) or 1
+        # Near where it starts, which keeps a variance positive.
+        span = None if declared.init is None else (declared.init + 0.1, declared.init + 0.6)
+        values = random_values(declared.role, form.shape, rng, span=span, classes=classes)
+        arrays[name] = values.astype(numpy_dtype(form.dtype))
     cotangents = {name: _normal(form, rng) for name, form in _cotangent_forms(setting).items()}
     return Inputs(setting, arrays, _floats(op, {}, ""), cotangents)
 
@@ -90,7 +82,7 @@ def stored_inputs(
 
 
 def _normal(form: Form, rng: np.random.Generator) -> Array:
-    return np.asarray(rng.standard_normal(form.shape), numpy_dtype(form.dtype))
+    return random_values("data", form.shape, rng).astype(numpy_dtype(form.dtype))
 
 
 def _converted(name: str, array: Array, dtype: str | None) -> Array:

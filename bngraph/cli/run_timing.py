@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from bngraph.backends.cpu.threads import thread_count
-from bngraph.cli.run_check import Trial
+from bngraph.cli.run_check import RunResults
 from bngraph.schedule.dry_run import plan_passes
 from bngraph.schedule.traffic import floor_traffic
 
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.2, 3, 25
 
 
-def timing(trial: Trial) -> dict[str, float]:
+def timing(trial: RunResults) -> dict[str, float]:
     """The floor is `x + 1` on as many bytes as both passes must move, and on as many threads."""
     op, inputs, library = trial.op, trial.inputs, trial.library
     nbytes = sum(each.total for each in plan_passes(inputs.setting, floor_traffic))

@@ -13,7 +13,7 @@ import typer
 from bngraph.cli.arguments import (
     JsonOption,
     LayoutOption,
-    Mode,
+    ModeFlag,
     ModeOption,
     SetOption,
     print_json,
@@ -120,14 +120,14 @@ def _without_flags(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _forward_options(
-    mode: Mode | None, assignments: list[str] | None, layout: str | None
+    mode: ModeFlag | None, assignments: list[str] | None, layout: str | None
 ) -> dict[str, Any]:
     if layout is not None:
         raise OptionError("--layout goes with --rule; without one, --input gives the axes' order")
     options = {
         name: _literal(text) for name, text in split_assignments("--set", assignments).items()
     }
-    return options if mode is None else {"training": mode is Mode.train, **options}
+    return options if mode is None else {"training": mode is ModeFlag.train, **options}
 
 
 def _literal(text: str) -> Any:

@@ -1,12 +1,11 @@
 """Tests on a rule's switches that pick out a set of its modes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from bngraph.graph.signature import SwitchValue
+from bngraph.graph.signature import Switches, SwitchValue
 
-Setting: TypeAlias = Mapping[str, SwitchValue]
 # Positions in a list of settings.
 Modes: TypeAlias = frozenset[int]
 # A conjunction: for each switch that it names, the values that it allows.
@@ -47,7 +46,7 @@ class Logic:
 class Conditions:
     """The keys of `settings` are the switches' names in the emitted code."""
 
-    def __init__(self, settings: Sequence[Setting], logic: Logic) -> None:
+    def __init__(self, settings: Sequence[Switches], logic: Logic) -> None:
         self.settings = [dict(setting) for setting in settings]
         self.logic = logic
         self.all = frozenset(range(len(settings)))

@@ -61,7 +61,7 @@ def filling(node: Node) -> Node | None:
 
 
 @dataclass(frozen=True)
-class Mode:
+class ModeProgram:
     """One mode's work. The keys of `results` and `names` are identifiers.
 
     `given` has the variable that holds each value that need not be computed, and `loads` defines
@@ -93,7 +93,9 @@ class Variable:
         return [name for node in walk(self.cases) if (name := variable_name(node))]
 
 
-def merge(modes: Sequence[Mode], namer: Namer, results_are_read: bool = True) -> list[Variable]:
+def merge(
+    modes: Sequence[ModeProgram], namer: Namer, results_are_read: bool = True
+) -> list[Variable]:
     """The variables of all modes, operands first. Each result is in the one named after it.
 
     Unless `results_are_read`, no result is computed from another, so each can be left out.
@@ -113,7 +115,7 @@ def merge(modes: Sequence[Mode], namer: Namer, results_are_read: bool = True) ->
     return variables
 
 
-def _assignments(modes: Sequence[Mode]) -> list[Assignments]:
+def _assignments(modes: Sequence[ModeProgram]) -> list[Assignments]:
     computed = Counter(
         name
         for mode in modes
@@ -123,7 +125,7 @@ def _assignments(modes: Sequence[Mode]) -> list[Assignments]:
     return [_assign(mode, _labels(mode, computed)) for mode in modes]
 
 
-def _labels(mode: Mode, computed: Counter[str]) -> dict[Node, str]:
+def _labels(mode: ModeProgram, computed: Counter[str]) -> dict[Node, str]:
     """Where a value has two names, the one that more modes compute serves best to merge them."""
     labels: dict[Node, str] = {}
     holders = set(mode.given.values())
@@ -135,7 +137,7 @@ def _labels(mode: Mode, computed: Counter[str]) -> dict[Node, str]:
     return labels
 
 
-def _assign(mode: Mode, labels: Mapping[Node, str]) -> Assignments:
+def _assign(mode: ModeProgram, labels: Mapping[Node, str]) -> Assignments:
     image: dict[Node, Node] = {}
     assigned = dict(mode.loads)
     for node in walk(mode.results.values(), stop=mode.given):
@@ -213,7 +215,7 @@ def describe(node: Node) -> str:
     return "factor" if node.op in ("mul", "div", "pow") else "term"
 
 
-def _link(modes: Sequence[Mode], assigned: list[Assignments]) -> list[Variable] | None:
+def _link(modes: Sequence[ModeProgram], assigned: list[Assignments]) -> list[Variable] | None:
     """Notes what each assignment is needed for. `None` if no order suits every mode."""
     variables: dict[str, Variable] = {}
     for index, (mode, values) in enumerate(zip(modes, assigned, strict=True)):

@@ -11,7 +11,7 @@ from bngraph.frontends.axes import Sizes, Value
 from bngraph.graph.node import Node
 
 # A step from one instruction of the user's code to the next, by their offsets.
-Step: TypeAlias = tuple[CodeType, int, int]
+Jump: TypeAlias = tuple[CodeType, int, int]
 
 
 class Site(NamedTuple):
@@ -84,7 +84,7 @@ class Traced:
     # The ways that the code takes in other circumstances, fewest circumstances first.
     others: Mapping[frozenset[Circumstance], "Traced | Untraceable"] = field(default_factory=dict)
     # All that this way and the others ran. A real call may run nothing else.
-    steps: Collection[Step] = ()
+    steps: Collection[Jump] = ()
     # Where each node was computed, and the variable that held it.
     sites: Mapping[Node, Site] = field(default_factory=dict)
     names: Mapping[Node, str] = field(default_factory=dict)

@@ -7,152 +7,161 @@ from bngraph.graph import compositions
 from bngraph.graph.node import INFINITY, apply, walk
 from bngraph.graph.recording import Requirement, current_recording
 from bngraph.graph.signature import ResultForm
-from bngraph.graph.tensor import DeclaredResult, Tensor, Value, condition_of, elementwise, node_of
+from bngraph.graph.tensor import (
+    DeclaredResult,
+    Tensor,
+    TensorLike,
+    condition_of,
+    elementwise,
+    node_of,
+)
 from bngraph.support.dtypes import float_dtype
 
 
-def sqrt(x: Value) -> Tensor:
+def sqrt(x: TensorLike) -> Tensor:
     return elementwise("sqrt", x)
 
 
-def rsqrt(x: Value) -> Tensor:
+def rsqrt(x: TensorLike) -> Tensor:
     """1 / sqrt(x)."""
     return elementwise("rsqrt", x)
 
 
-def exp(x: Value) -> Tensor:
+def exp(x: TensorLike) -> Tensor:
     return elementwise("exp", x)
 
 
-def log(x: Value) -> Tensor:
+def log(x: TensorLike) -> Tensor:
     return elementwise("log", x)
 
 
-def tanh(x: Value) -> Tensor:
+def tanh(x: TensorLike) -> Tensor:
     return elementwise("tanh", x)
 
 
-def sinh(x: Value) -> Tensor:
+def sinh(x: TensorLike) -> Tensor:
     return elementwise("sinh", x)
 
 
-def cosh(x: Value) -> Tensor:
+def cosh(x: TensorLike) -> Tensor:
     return elementwise("cosh", x)
 
 
-def erf(x: Value) -> Tensor:
+def erf(x: TensorLike) -> Tensor:
     return elementwise("erf", x)
 
 
-def sigmoid(x: Value) -> Tensor:
+def sigmoid(x: TensorLike) -> Tensor:
     return elementwise("sigmoid", x)
 
 
-def expm1(x: Value) -> Tensor:
+def expm1(x: TensorLike) -> Tensor:
     """exp(x) - 1, accurate near 0."""
     return elementwise("expm1", x)
 
 
-def log1p(x: Value) -> Tensor:
+def log1p(x: TensorLike) -> Tensor:
     """log(1 + x), accurate near 0."""
     return elementwise("log1p", x)
 
 
-def sin(x: Value) -> Tensor:
+def sin(x: TensorLike) -> Tensor:
     return elementwise("sin", x)
 
 
-def cos(x: Value) -> Tensor:
+def cos(x: TensorLike) -> Tensor:
     return elementwise("cos", x)
 
 
-def tan(x: Value) -> Tensor:
+def tan(x: TensorLike) -> Tensor:
     return elementwise("tan", x)
 
 
-def asin(x: Value) -> Tensor:
+def asin(x: TensorLike) -> Tensor:
     return elementwise("asin", x)
 
 
-def acos(x: Value) -> Tensor:
+def acos(x: TensorLike) -> Tensor:
     return elementwise("acos", x)
 
 
-def atan(x: Value) -> Tensor:
+def atan(x: TensorLike) -> Tensor:
     return elementwise("atan", x)
 
 
-def atan2(y: Value, x: Value) -> Tensor:
+def atan2(y: TensorLike, x: TensorLike) -> Tensor:
     """The angle of the point (x, y), with slope 0 at the origin."""
     return elementwise("atan2", y, x)
 
 
-def floor(x: Value) -> Tensor:
+def floor(x: TensorLike) -> Tensor:
     return elementwise("floor", x)
 
 
-def ceil(x: Value) -> Tensor:
+def ceil(x: TensorLike) -> Tensor:
     return elementwise("ceil", x)
 
 
-def round(x: Value) -> Tensor:
+def round(x: TensorLike) -> Tensor:
     """The nearest integer; of two, the even one."""
     return elementwise("round", x)
 
 
-def trunc(x: Value) -> Tensor:
+def trunc(x: TensorLike) -> Tensor:
     return elementwise("trunc", x)
 
 
-def sign(x: Value) -> Tensor:
+def sign(x: TensorLike) -> Tensor:
     return elementwise("sign", x)
 
 
-def silu(x: Value) -> Tensor:
+def silu(x: TensorLike) -> Tensor:
     """x * sigmoid(x)."""
     return Tensor(compositions.silu(node_of(x)))
 
 
-def gelu(x: Value, approximate: str = "none") -> Tensor:
+def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     """x times the normal distribution function, or PyTorch's "tanh" approximation of that."""
     if approximate not in ("none", "tanh"):
         raise RuleError(f'approximate must be "none" or "tanh", not {approximate!r}')
     return Tensor(compositions.gelu(node_of(x), approximate))
 
 
-def softplus(x: Value, beta: Value = 1, threshold: Value = 20) -> Tensor:
+def softplus(x: TensorLike, beta: TensorLike = 1, threshold: TensorLike = 20) -> Tensor:
     """log(1 + exp(beta * x)) / beta; and x itself where beta * x exceeds `threshold`."""
     return Tensor(compositions.softplus(node_of(x), node_of(beta), node_of(threshold)))
 
 
-def abs(x: Value) -> Tensor:
+def abs(x: TensorLike) -> Tensor:
     """The absolute value, with slope 0 at 0."""
     return elementwise("abs", x)
 
 
-def relu(x: Value) -> Tensor:
+def relu(x: TensorLike) -> Tensor:
     """max(x, 0), with slope 0 at 0."""
     return elementwise("relu", x)
 
 
-def maximum(x: Value, y: Value) -> Tensor:
+def maximum(x: TensorLike, y: TensorLike) -> Tensor:
     """The larger operand. A tie shares the gradient evenly."""
     return elementwise("maximum", x, y)
 
 
-def minimum(x: Value, y: Value) -> Tensor:
+def minimum(x: TensorLike, y: TensorLike) -> Tensor:
     """The smaller operand. A tie shares the gradient evenly."""
     return elementwise("minimum", x, y)
 
 
-def clip(x: Value, low: "Value | None" = None, high: "Value | None" = None) -> Tensor:
+def clip(
+    x: TensorLike, low: "TensorLike | None" = None, high: "TensorLike | None" = None
+) -> Tensor:
     """`x` held within the bounds that are given. On a bound, `x` gets the whole gradient."""
     lower = -INFINITY if low is None else node_of(low)
     upper = INFINITY if high is None else node_of(high)
     return Tensor(apply("clip", node_of(x), lower, upper))
 
 
-def where(condition: Value, if_true: Value, if_false: Value) -> Tensor:
+def where(condition: TensorLike, if_true: TensorLike, if_false: TensorLike) -> Tensor:
     """Selects, so a NaN in the operand that is not chosen goes nowhere."""
     test = condition_of(condition, "bg.where")
     return Tensor(apply("where", test, node_of(if_true), node_of(if_false)))
@@ -163,7 +172,7 @@ def norm(x: Tensor, axes: str | None = None) -> Tensor:
     return elementwise("norm_root", (x**2).sum(axes))
 
 
-def stack(parts: Sequence[Value], axis: str) -> Tensor:
+def stack(parts: Sequence[TensorLike], axis: str) -> Tensor:
     """Joins values that lack `axis` along it. It undoes `unbind`."""
     nodes = [node_of(part) for part in parts]
     recording = current_recording()
@@ -174,7 +183,7 @@ def stack(parts: Sequence[Value], axis: str) -> Tensor:
     return Tensor(compositions.stack(nodes, own))
 
 
-def result(value: Value, *, dtype: object = None, keepdims: bool = False) -> Tensor:
+def result(value: TensorLike, *, dtype: object = None, keepdims: bool = False) -> Tensor:
     """A value to return, in another form than the usual one.
 
     `dtype` is a name such as "float32", an input whose dtype it shares, or a tuple of those, which
@@ -194,12 +203,12 @@ def result(value: Value, *, dtype: object = None, keepdims: bool = False) -> Ten
     return DeclaredResult(node, ResultForm(tuple(names), tuple(inputs), keepdims))
 
 
-def stop_gradient(x: Value) -> Tensor:
+def stop_gradient(x: TensorLike) -> Tensor:
     """The same value, treated as a constant by every derivative."""
     return elementwise("stop_gradient", x)
 
 
-def require(condition: Value, message: str) -> None:
+def require(condition: TensorLike, message: str) -> None:
     """Refuses a call, with `message`, unless a condition on sizes holds."""
     test = condition_of(condition, "bg.require")
     if read := [node.attr for node in walk([test]) if node.op in ("input", "position")]:

@@ -13,6 +13,7 @@ from bngraph.graph.patterns import Pattern, parse_pattern
 
 Role: TypeAlias = Literal["data", "param", "state", "mask", "label"]
 SwitchValue: TypeAlias = bool | str
+Switches: TypeAlias = Mapping[str, SwitchValue]
 
 RESERVED = ("layout", "wrt", "add_to")
 

@@ -24,7 +24,7 @@ from bngraph.graph.patterns import parse_pattern
 from bngraph.graph.recording import current_recording
 from bngraph.graph.signature import ResultForm
 
-Value: TypeAlias = "Tensor | float"
+TensorLike: TypeAlias = "Tensor | float"
 
 _PRIMITIVE_ADVICE = "use bngraph's primitives, such as bg.sqrt(x) and x.mean('n ...')"
 
@@ -90,7 +90,7 @@ class Tensor:
         """0, 1, 2, ... along one axis."""
         return Tensor(position(self._one_axis(axis)))
 
-    def take(self, index: Value, axis: str) -> Tensor:
+    def take(self, index: TensorLike, axis: str) -> Tensor:
         """The element at `index` along one axis; 0 where the index is out of range."""
         own, chosen = self._one_axis(axis), node_of(index)
         if own in chosen.axes:
@@ -111,7 +111,7 @@ class Tensor:
         """The number of elements that `axes` span."""
         return Tensor(size(self._select(axes, (), {})))
 
-    def update(self, value: Value) -> None:
+    def update(self, value: TensorLike) -> None:
         raise RuleError("only an input declared with bg.state(...) can be updated")
 
     def _select(self, text: object, extra: tuple[Any, ...], numpy_style: dict[str, Any]) -> Axes:
@@ -135,34 +135,34 @@ class Tensor:
             selected.add(axis)
         return frozenset(selected)
 
-    def __add__(self, other: Value) -> Tensor:
+    def __add__(self, other: TensorLike) -> Tensor:
         return elementwise("add", self, other)
 
-    def __radd__(self, other: Value) -> Tensor:
+    def __radd__(self, other: TensorLike) -> Tensor:
         return elementwise("add", other, self)
 
-    def __sub__(self, other: Value) -> Tensor:
+    def __sub__(self, other: TensorLike) -> Tensor:
         return elementwise("sub", self, other)
 
-    def __rsub__(self, other: Value) -> Tensor:
+    def __rsub__(self, other: TensorLike) -> Tensor:
         return elementwise("sub", other, self)
 
-    def __mul__(self, other: Value) -> Tensor:
+    def __mul__(self, other: TensorLike) -> Tensor:
         return elementwise("mul", self, other)
 
-    def __rmul__(self, other: Value) -> Tensor:
+    def __rmul__(self, other: TensorLike) -> Tensor:
         return elementwise("mul", other, self)
 
-    def __truediv__(self, other: Value) -> Tensor:
+    def __truediv__(self, other: TensorLike) -> Tensor:
         return elementwise("div", self, other)
 
-    def __rtruediv__(self, other: Value) -> Tensor:
+    def __rtruediv__(self, other: TensorLike) -> Tensor:
         return elementwise("div", other, self)
 
-    def __pow__(self, other: Value) -> Tensor:
+    def __pow__(self, other: TensorLike) -> Tensor:
         return elementwise("pow", self, other)
 
-    def __rpow__(self, other: Value) -> Tensor:
+    def __rpow__(self, other: TensorLike) -> Tensor:
         return elementwise("pow", other, self)
 
     def __neg__(self) -> Tensor:
@@ -174,16 +174,16 @@ class Tensor:
     def __abs__(self) -> Tensor:
         return elementwise("abs", self)
 
-    def __gt__(self, other: Value) -> Tensor:
+    def __gt__(self, other: TensorLike) -> Tensor:
         return elementwise("gt", self, other)
 
-    def __ge__(self, other: Value) -> Tensor:
+    def __ge__(self, other: TensorLike) -> Tensor:
         return elementwise("ge", self, other)
 
-    def __lt__(self, other: Value) -> Tensor:
+    def __lt__(self, other: TensorLike) -> Tensor:
         return elementwise("gt", other, self)
 
-    def __le__(self, other: Value) -> Tensor:
+    def __le__(self, other: TensorLike) -> Tensor:
         return elementwise("ge", other, self)
 
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
@@ -192,10 +192,10 @@ class Tensor:
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
         return elementwise("ne", self, other)
 
-    def __and__(self, other: Value) -> Tensor:
+    def __and__(self, other: TensorLike) -> Tensor:
         return _logical("and", "&", self, other)
 
-    def __or__(self, other: Value) -> Tensor:
+    def __or__(self, other: TensorLike) -> Tensor:
         return _logical("or", "|", self, other)
 
     def __invert__(self) -> Tensor:
@@ -255,7 +255,7 @@ class DeclaredResult(Tensor):
 class State(Tensor):
     """A state input. Reading it always gives the value from before the update."""
 
-    def update(self, value: Value) -> None:
+    def update(self, value: TensorLike) -> None:
         recording, name, new = current_recording(), self.node.attr, node_of(value)
         if name in recording.updates:
             raise RuleError(f"state {name!r} is updated twice: a forward writes it once")
@@ -266,7 +266,7 @@ class State(Tensor):
             )
         recording.updates[name] = new
 
-    def __iadd__(self, other: Value) -> NoReturn:
+    def __iadd__(self, other: TensorLike) -> NoReturn:
         raise RuleError(f"write state with {self.node.attr}.update(new_value), not in place")
 
     __isub__ = __imul__ = __itruediv__ = __iadd__

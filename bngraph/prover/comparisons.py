@@ -12,7 +12,7 @@ from bngraph.prover.ring import (
     ONE,
     UNIT,
     Monomial,
-    Polynomial,
+    NormalForm,
     Ring,
     add,
     atoms_of,
@@ -27,12 +27,12 @@ from bngraph.prover.ring import (
 )
 
 
-def is_positive(ring: Ring, operand: Polynomial) -> Polynomial:
+def is_positive(ring: Ring, operand: NormalForm) -> NormalForm:
     """1 where the operand is above zero, and 0 elsewhere."""
     return by_cases(ring, operand, lambda branch: _positive_branch(ring, branch))
 
 
-def _positive_branch(ring: Ring, operand: Polynomial) -> Polynomial:
+def _positive_branch(ring: Ring, operand: NormalForm) -> NormalForm:
     if _is_never_negative(ring, scaled(operand, -1)):
         return {}
     if _is_never_negative(ring, operand) and any(
@@ -57,7 +57,7 @@ def _positive_branch(ring: Ring, operand: Polynomial) -> Polynomial:
     return above
 
 
-def _is_never_negative(ring: Ring, operand: Polynomial) -> bool:
+def _is_never_negative(ring: Ring, operand: NormalForm) -> bool:
     if all(c > 0 and ring.is_nonnegative(monomial) for monomial, c in operand.items()):
         return True
     for number in atoms_of(operand):
@@ -69,7 +69,7 @@ def _is_never_negative(ring: Ring, operand: Polynomial) -> bool:
     return False
 
 
-def _is_otherwise_finite(ring: Ring, operand: Polynomial) -> bool:
+def _is_otherwise_finite(ring: Ring, operand: NormalForm) -> bool:
     """Only atoms made after infinity can hold it, and of those a sum or a maximum passes it on."""
     infinity = ring.find("special", INFINITY) or 0
     return all(
@@ -93,7 +93,7 @@ def _holds(ring: Ring, number: int, wanted: int) -> bool:
     return any(_holds(ring, member, wanted) for member in members)
 
 
-def _signs_of_factor(ring: Ring, factor: tuple[int, int]) -> tuple[Polynomial, Polynomial]:
+def _signs_of_factor(ring: Ring, factor: tuple[int, int]) -> tuple[NormalForm, NormalForm]:
     if ring.is_positive((factor,)):
         return ONE, {}
     number, exponent = factor
@@ -107,7 +107,7 @@ def _signs_of_factor(ring: Ring, factor: tuple[int, int]) -> tuple[Polynomial, P
     return (above, below) if exponent % (2 * UNIT) else (add(above, below), {})
 
 
-def _comparison(ring: Ring, operand: Polynomial) -> Polynomial:
+def _comparison(ring: Ring, operand: NormalForm) -> NormalForm:
     leading = Fraction(operand[max(operand)])
     body = dict(scaled(operand, 1 / leading))
     threshold = -body.pop((), 0)
@@ -116,14 +116,14 @@ def _comparison(ring: Ring, operand: Polynomial) -> Polynomial:
     return test if leading > 0 or ring.ties else subtract(ONE, test)
 
 
-def is_zero(ring: Ring, polynomial: Polynomial) -> bool:
+def is_zero(ring: Ring, polynomial: NormalForm) -> bool:
     if any(ring.atoms[atom].kind in COMPARISONS for atom in atoms_of(polynomial)):
         return _is_zero_in_every_case(ring, polynomial, ())
     return not ring.clear_denominators(polynomial)
 
 
 def _is_zero_in_every_case(
-    ring: Ring, polynomial: Polynomial, zeros: tuple[Polynomial, ...]
+    ring: Ring, polynomial: NormalForm, zeros: tuple[NormalForm, ...]
 ) -> bool:
     """Every boolean is settled first: only then is each divisor that is left known not to be 0."""
     tests = [atom for atom in atoms_of(polynomial) if ring.atoms[atom].boolean]
@@ -140,7 +140,7 @@ def _is_zero_in_every_case(
         )
 
 
-def _cases(ring: Ring, tests: list[int]) -> list[tuple[dict[int, bool], list[Polynomial]]]:
+def _cases(ring: Ring, tests: list[int]) -> list[tuple[dict[int, bool], list[NormalForm]]]:
     """The ways in which the last test and its kin can fall, each with what it makes zero."""
     last = ring.atoms[tests[-1]]
     if last.kind not in COMPARISONS:
@@ -165,7 +165,7 @@ def _cases(ring: Ring, tests: list[int]) -> list[tuple[dict[int, bool], list[Pol
     ]
 
 
-def _remainder(ring: Ring, polynomial: Polynomial, zero: Polynomial) -> Polynomial:
+def _remainder(ring: Ring, polynomial: NormalForm, zero: NormalForm) -> NormalForm:
     """Takes multiples of `zero` away, to remove an atom that just one of its terms holds."""
     nonzero = {atom for monomial in polynomial for atom, exponent in monomial if exponent < 0}
     nonzero.update(atom for atom in atoms_of(zero) if ring.atoms[atom].positive)

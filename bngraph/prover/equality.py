@@ -7,7 +7,7 @@ from functools import partial
 
 from bngraph.graph.node import ZERO, Node, walk
 from bngraph.prover.comparisons import is_zero
-from bngraph.prover.expansion import Expansion
+from bngraph.prover.expansion import Normaliser
 from bngraph.prover.ring import BudgetError, Ring, subtract
 
 DEFAULT_BUDGET = 200_000
@@ -44,7 +44,7 @@ class Prover:
         self._new_ring = partial(Ring, ties=ties, lengths=dict(lengths or {}))
         self._opaque = frozenset(node for node in opaque if node.args)
         self._positive = frozenset(positive)
-        self._expansion = Expansion(self._opaque, self._positive, (), self._new_ring())
+        self._expansion = Normaliser(self._opaque, self._positive, (), self._new_ring())
         self._too_large: set[Node] = set()
         self._lock = threading.Lock()
 
@@ -67,16 +67,16 @@ class Prover:
             if opaque == self._opaque:
                 return outcome
             coarse = self._attempt(
-                Expansion(opaque, self._positive, (), self._new_ring()), left, right
+                Normaliser(opaque, self._positive, (), self._new_ring()), left, right
             )
             return coarse if coarse is Outcome.PROVED else outcome
 
-    def _attempt(self, expansion: Expansion, left: Node, right: Node) -> Outcome:
+    def _attempt(self, expansion: Normaliser, left: Node, right: Node) -> Outcome:
         expansion.survey((left, right))
         first, second = expansion.divisors[left], expansion.divisors[right]
         doubtful = (first.escaped | second.escaped) - first.nonzero - second.nonzero
         if escaped := {divisor for divisor in doubtful if not expansion.is_positive(divisor)}:
-            expansion = Expansion(expansion.opaque, self._positive, escaped, self._new_ring())
+            expansion = Normaliser(expansion.opaque, self._positive, escaped, self._new_ring())
             expansion.survey((left, right))
         remembered = self._too_large if expansion is self._expansion else set()
         expansion.ring.remaining = self.budget

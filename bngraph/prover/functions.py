@@ -8,9 +8,9 @@ from bngraph.prover.ring import (
     ONE,
     UNIT,
     Monomial,
+    NormalForm,
     Number,
     Pivot,
-    Polynomial,
     Ring,
     add,
     atoms_of,
@@ -32,8 +32,8 @@ _MOST_TURNS = 4
 
 
 def by_cases(
-    ring: Ring, operand: Polynomial, function: Callable[[Polynomial], Polynomial]
-) -> Polynomial:
+    ring: Ring, operand: NormalForm, function: Callable[[NormalForm], NormalForm]
+) -> NormalForm:
     """Applies `function` to each branch of a piecewise operand, so that it sees no boolean."""
     test = next((atom for atom in reversed(atoms_of(operand)) if ring.atoms[atom].boolean), None)
     with ring.nested():
@@ -45,13 +45,13 @@ def by_cases(
         return ring.select(variable(test), *branches)
 
 
-def unknown(ring: Ring, name: str, *operands: Polynomial) -> Polynomial:
+def unknown(ring: Ring, name: str, *operands: NormalForm) -> NormalForm:
     """A function of which the prover knows only that equal operands give equal results."""
     axes = set[str]().union(*map(ring.axes, operands))
     return variable(ring.atom(name, tuple(map(frozen, operands)), axes))
 
 
-def power(ring: Ring, operand: Polynomial, exponent: Fraction) -> Polynomial:
+def power(ring: Ring, operand: NormalForm, exponent: Fraction) -> NormalForm:
     if abs(exponent) > _LARGEST_POWER:
         return unknown(ring, "pow", operand, constant(exponent))
     if exponent.denominator == 1 and exponent >= 0:
@@ -59,7 +59,7 @@ def power(ring: Ring, operand: Polynomial, exponent: Fraction) -> Polynomial:
     return by_cases(ring, operand, lambda branch: _partial_power(ring, branch, exponent))
 
 
-def _partial_power(ring: Ring, operand: Polynomial, exponent: Fraction) -> Polynomial:
+def _partial_power(ring: Ring, operand: NormalForm, exponent: Fraction) -> NormalForm:
     if not operand and exponent > 0:
         return {}
     content = _content(ring, operand, whole=exponent.denominator == 1)
@@ -85,7 +85,7 @@ def _partial_power(ring: Ring, operand: Polynomial, exponent: Fraction) -> Polyn
     return ring.multiply(outside, variable(_base(ring, primitive), int(exponent * UNIT)))
 
 
-def _content(ring: Ring, operand: Polynomial, *, whole: bool) -> Monomial:
+def _content(ring: Ring, operand: NormalForm, *, whole: bool) -> Monomial:
     """The factors that may leave a power. The root of a square is not its operand."""
     common = common_factor(operand)
     if whole:
@@ -119,7 +119,7 @@ def _factors(number: Fraction) -> list[tuple[int, int]]:
     return [*_prime_powers(number.numerator), *below]
 
 
-def _constant_power(ring: Ring, number: Fraction, exponent: Fraction) -> Polynomial:
+def _constant_power(ring: Ring, number: Fraction, exponent: Fraction) -> NormalForm:
     if exponent.denominator == 1:
         return constant(number**exponent.numerator)
     result = ONE
@@ -130,7 +130,7 @@ def _constant_power(ring: Ring, number: Fraction, exponent: Fraction) -> Polynom
     return result
 
 
-def _base(ring: Ring, value: Polynomial) -> int:
+def _base(ring: Ring, value: NormalForm) -> int:
     known = ring.find("base", frozen(value))
     if known is not None:
         return known
@@ -146,7 +146,7 @@ def _base(ring: Ring, value: Polynomial) -> int:
     return number
 
 
-def _pivot(ring: Ring, value: Polynomial, atom: int) -> Pivot | None:
+def _pivot(ring: Ring, value: NormalForm, atom: int) -> Pivot | None:
     def only_term(degree: int) -> Monomial | None:
         terms = [monomial for monomial, own in degrees.items() if own == degree]
         if len(terms) == 1 and all(a == atom or ring.atoms[a].positive for a, _ in terms[0]):
@@ -161,14 +161,14 @@ def _pivot(ring: Ring, value: Polynomial, atom: int) -> Pivot | None:
     return Pivot(atom, degree, highest, None if ring.atoms[atom].kind == "base" else only_term(0))
 
 
-def infinite_part(ring: Ring, operand: Polynomial) -> Number:
+def infinite_part(ring: Ring, operand: NormalForm) -> Number:
     """The coefficient of infinity in a polynomial."""
     infinity = ring.find("special", INFINITY)
     return 0 if infinity is None else operand.get(((infinity, UNIT),), 0)
 
 
-def exponential(ring: Ring, operand: Polynomial) -> Polynomial:
-    def expand(branch: Polynomial) -> Polynomial:
+def exponential(ring: Ring, operand: NormalForm) -> NormalForm:
+    def expand(branch: NormalForm) -> NormalForm:
         if infinite_part(ring, branch) < 0:
             return {}
         return ring.product(_exp_term(ring, *term) for term in frozen(branch))
@@ -176,7 +176,7 @@ def exponential(ring: Ring, operand: Polynomial) -> Polynomial:
     return by_cases(ring, operand, expand)
 
 
-def _exp_term(ring: Ring, monomial: Monomial, coefficient: Number) -> Polynomial:
+def _exp_term(ring: Ring, monomial: Monomial, coefficient: Number) -> NormalForm:
     if len(monomial) == 1 and monomial[0][1] == UNIT:
         atom = ring.atoms[monomial[0][0]]
         if atom.kind == "log":
@@ -188,12 +188,12 @@ def _exp_term(ring: Ring, monomial: Monomial, coefficient: Number) -> Polynomial
     return variable(number, int(Fraction(coefficient) / step * UNIT))
 
 
-def sigmoid(ring: Ring, operand: Polynomial) -> Polynomial:
+def sigmoid(ring: Ring, operand: NormalForm) -> NormalForm:
     return power(ring, add(ONE, exponential(ring, scaled(operand, -1))), Fraction(-1))
 
 
-def odd(ring: Ring, name: str, operand: Polynomial) -> Polynomial:
-    def signed(branch: Polynomial) -> Polynomial:
+def odd(ring: Ring, name: str, operand: NormalForm) -> NormalForm:
+    def signed(branch: NormalForm) -> NormalForm:
         if not branch:
             return {}
         sign = 1 if branch[max(branch)] > 0 else -1
@@ -202,11 +202,11 @@ def odd(ring: Ring, name: str, operand: Polynomial) -> Polynomial:
     return by_cases(ring, operand, signed)
 
 
-def sine_and_cosine(ring: Ring, operand: Polynomial) -> tuple[Polynomial, Polynomial]:
+def sine_and_cosine(ring: Ring, operand: NormalForm) -> tuple[NormalForm, NormalForm]:
     """Short sums and small multiples of angles are taken apart, by the addition theorems."""
 
-    def both(branch: Polynomial) -> tuple[Polynomial, Polynomial]:
-        sine: Polynomial = {}
+    def both(branch: NormalForm) -> tuple[NormalForm, NormalForm]:
+        sine: NormalForm = {}
         cosine = ONE
         terms = [dict([term]) for term in frozen(branch)] if len(branch) <= 3 else [branch]
         for term in terms:
@@ -228,8 +228,8 @@ def sine_and_cosine(ring: Ring, operand: Polynomial) -> tuple[Polynomial, Polyno
     )
 
 
-def logarithm(ring: Ring, operand: Polynomial) -> Polynomial:
-    def expand(branch: Polynomial) -> Polynomial:
+def logarithm(ring: Ring, operand: NormalForm) -> NormalForm:
+    def expand(branch: NormalForm) -> NormalForm:
         if not branch:
             return unknown(ring, "log of zero")
         content = tuple(f for f in common_factor(branch) if ring.atoms[f[0]].positive)
@@ -245,7 +245,7 @@ def logarithm(ring: Ring, operand: Polynomial) -> Polynomial:
     return by_cases(ring, operand, expand)
 
 
-def _log_atom(ring: Ring, number: int) -> Polynomial:
+def _log_atom(ring: Ring, number: int) -> NormalForm:
     atom = ring.atoms[number]
     if atom.kind == "exp":
         return {atom.data[0]: atom.data[1]}

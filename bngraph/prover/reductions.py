@@ -6,21 +6,21 @@ from collections.abc import Hashable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from bngraph.prover.ring import UNIT, Monomial, Polynomial, Ring, add, frozen, scaled, variable
+from bngraph.prover.ring import UNIT, Monomial, NormalForm, Ring, add, frozen, scaled, variable
 
 # An atom, one index for each of its axes, and an exponent. Index 0 is free; equal indices on the
 # same axis are bound together.
 Factor: TypeAlias = tuple[int, tuple[Any, ...], int]
 
 
-def size(ring: Ring, axes: Iterable[str]) -> Polynomial:
+def size(ring: Ring, axes: Iterable[str]) -> NormalForm:
     listed = sorted(axes)
     atoms = [ring.atom("size", a, positive=True) for a in listed if a not in ring.lengths]
     known = math.prod(ring.lengths.get(axis, 1) for axis in listed)
     return {tuple((atom, UNIT) for atom in sorted(atoms)): known}
 
 
-def total(ring: Ring, polynomial: Polynomial, axes: Sequence[str]) -> Polynomial:
+def total(ring: Ring, polynomial: NormalForm, axes: Sequence[str]) -> NormalForm:
     if not axes:
         return polynomial
     parts = []
@@ -33,7 +33,7 @@ def total(ring: Ring, polynomial: Polynomial, axes: Sequence[str]) -> Polynomial
     return add(*parts)
 
 
-def _sum_monomial(ring: Ring, monomial: Monomial, axes: Sequence[str]) -> Polynomial:
+def _sum_monomial(ring: Ring, monomial: Monomial, axes: Sequence[str]) -> NormalForm:
     """Innermost axes first, so that an inner sum can cancel against a divisor outside it."""
     dependent = {
         axis: tuple(factor for factor in monomial if axis in ring.atoms[factor[0]].axes)
@@ -109,7 +109,7 @@ def _canonical(ring: Ring, network: list[Factor]) -> tuple[Factor, ...]:
             colours[slot] = rivals.index(signatures[slot]) + 1
 
 
-def largest(ring: Ring, polynomial: Polynomial, axes: Sequence[str]) -> Polynomial:
+def largest(ring: Ring, polynomial: NormalForm, axes: Sequence[str]) -> NormalForm:
     """Terms that are constant along `axes`, and a positive factor, move out of the maximum."""
     varying = {m: c for m, c in polynomial.items() if not ring.axes([m]).isdisjoint(axes)}
     steady = {m: c for m, c in polynomial.items() if m not in varying}

@@ -26,9 +26,9 @@ _MAX_DEPTH = 100
 
 Number: TypeAlias = int | Fraction
 Monomial: TypeAlias = tuple[tuple[int, int], ...]
-Polynomial: TypeAlias = dict[Monomial, Number]
+NormalForm: TypeAlias = dict[Monomial, Number]
 
-ONE: Polynomial = {(): 1}
+ONE: NormalForm = {(): 1}
 COMPARISONS = ("above", "below")
 
 
@@ -64,29 +64,29 @@ def tidy(number: Number) -> Number:
     return number.numerator if number.denominator == 1 else number
 
 
-def constant(number: Number) -> Polynomial:
+def constant(number: Number) -> NormalForm:
     return {(): tidy(number)} if number else {}
 
 
-def variable(atom: int, exponent: int = UNIT) -> Polynomial:
+def variable(atom: int, exponent: int = UNIT) -> NormalForm:
     return {((atom, exponent),): 1}
 
 
-def scaled(polynomial: Polynomial, factor: Number) -> Polynomial:
+def scaled(polynomial: NormalForm, factor: Number) -> NormalForm:
     if factor == 1:
         return polynomial
     return {monomial: tidy(c * factor) for monomial, c in polynomial.items()} if factor else {}
 
 
-def add(*polynomials: Polynomial) -> Polynomial:
-    total: Polynomial = {}
+def add(*polynomials: NormalForm) -> NormalForm:
+    total: NormalForm = {}
     for polynomial in polynomials:
         for monomial, coefficient in polynomial.items():
             total[monomial] = total.get(monomial, 0) + coefficient
     return {monomial: c for monomial, c in total.items() if c}
 
 
-def subtract(left: Polynomial, right: Polynomial) -> Polynomial:
+def subtract(left: NormalForm, right: NormalForm) -> NormalForm:
     return add(left, scaled(right, -1))
 
 
@@ -111,14 +111,14 @@ def atoms_of(polynomial: Iterable[Monomial]) -> list[int]:
     return sorted({atom for monomial in polynomial for atom, _ in monomial})
 
 
-def common_factor(polynomial: Polynomial) -> Monomial:
+def common_factor(polynomial: NormalForm) -> Monomial:
     """Each atom to the lowest power that it has in any term."""
     terms = [dict(monomial) for monomial in polynomial]
     lowest = ((atom, min(term.get(atom, 0) for term in terms)) for atom in atoms_of(polynomial))
     return tuple((atom, exponent) for atom, exponent in lowest if exponent)
 
 
-def frozen(polynomial: Polynomial) -> tuple[tuple[Monomial, Number], ...]:
+def frozen(polynomial: NormalForm) -> tuple[tuple[Monomial, Number], ...]:
     return tuple(sorted(polynomial.items()))
 
 
@@ -130,10 +130,10 @@ class Ring:
         self.atoms: list[Atom] = []
         self.pivots: dict[int, Pivot] = {}
         self.remaining = 0
-        self.sums: dict[tuple[Monomial, tuple[str, ...]], Polynomial] = {}
+        self.sums: dict[tuple[Monomial, tuple[str, ...]], NormalForm] = {}
         self._numbers: dict[Hashable, int] = {}
         self._rewritable: set[int] = set()
-        self._normal: dict[Monomial, Polynomial] = {}
+        self._normal: dict[Monomial, NormalForm] = {}
         self._depth = 0
 
     def spend(self, terms: int) -> None:
@@ -173,7 +173,7 @@ class Ring:
                 self._rewritable.add(number)
         return number
 
-    def angle(self, operand: Polynomial) -> tuple[Polynomial, Polynomial]:
+    def angle(self, operand: NormalForm) -> tuple[NormalForm, NormalForm]:
         """Its sine and its cosine."""
         data, axes = (frozen(operand),), self.axes(operand)
         cosine = variable(self.atom("cos", data, axes))
@@ -191,9 +191,9 @@ class Ring:
             self.atoms[atom].positive or exponent < 0 for atom, exponent in monomial
         )
 
-    def multiply(self, left: Polynomial, right: Polynomial) -> Polynomial:
+    def multiply(self, left: NormalForm, right: NormalForm) -> NormalForm:
         self.spend(len(left) * len(right))
-        total: Polynomial = {}
+        total: NormalForm = {}
         for first, a in left.items():
             for second, b in right.items():
                 coefficient = a * b
@@ -205,16 +205,16 @@ class Ring:
                     total[monomial] = total[monomial] + term if monomial in total else term
         return {monomial: tidy(c) for monomial, c in total.items() if c}
 
-    def product(self, factors: Iterable[Polynomial]) -> Polynomial:
+    def product(self, factors: Iterable[NormalForm]) -> NormalForm:
         result = ONE
         for factor in factors:
             result = factor if result is ONE else self.multiply(result, factor)
         return result
 
-    def select(self, test: Polynomial, if_true: Polynomial, if_false: Polynomial) -> Polynomial:
+    def select(self, test: NormalForm, if_true: NormalForm, if_false: NormalForm) -> NormalForm:
         return add(if_false, self.multiply(test, subtract(if_true, if_false)))
 
-    def normal(self, monomial: Monomial) -> Polynomial:
+    def normal(self, monomial: Monomial) -> NormalForm:
         known = self._normal.get(monomial)
         if known is None:
             special = [factor for factor in monomial if factor[0] in self._rewritable]
@@ -230,7 +230,7 @@ class Ring:
 
     def _rewrite(
         self, special: list[tuple[int, int]], monomial: Monomial
-    ) -> tuple[Monomial, Polynomial] | None:
+    ) -> tuple[Monomial, NormalForm] | None:
         """A factor of `monomial` and a simpler polynomial that it equals."""
         compared: dict[Hashable, int] = {}
         for number, exponent in special:
@@ -252,7 +252,7 @@ class Ring:
                 return rewrite
         return None
 
-    def _both(self, first: int, second: int) -> Polynomial:
+    def _both(self, first: int, second: int) -> NormalForm:
         """Two comparisons of one value with constants, both holding."""
         low, high = sorted((first, second), key=lambda number: self.atoms[number].data[1])
         lower, upper = self.atoms[low], self.atoms[high]
@@ -262,8 +262,8 @@ class Ring:
             return {}
         return add(variable(low), variable(high), constant(-1))
 
-    def _divide_out(self, base: int, monomial: Monomial) -> tuple[Monomial, Polynomial] | None:
-        terms: Polynomial = dict(self.atoms[base].data)
+    def _divide_out(self, base: int, monomial: Monomial) -> tuple[Monomial, NormalForm] | None:
+        terms: NormalForm = dict(self.atoms[base].data)
         pivot = self.pivots.get(base)
         if list(terms) == [()]:
             removed: Monomial = ()
@@ -278,7 +278,7 @@ class Ring:
         coefficient = terms.pop(removed)
         return removed, scaled(subtract(variable(base), terms), 1 / Fraction(coefficient))
 
-    def restrict(self, polynomial: Polynomial, truths: dict[int, bool]) -> Polynomial:
+    def restrict(self, polynomial: NormalForm, truths: dict[int, bool]) -> NormalForm:
         """The polynomial once some boolean atoms are known."""
         self.spend(len(polynomial))
         return add(
@@ -289,7 +289,7 @@ class Ring:
             )
         )
 
-    def clear_denominators(self, polynomial: Polynomial) -> Polynomial:
+    def clear_denominators(self, polynomial: NormalForm) -> NormalForm:
         """A multiple of the polynomial that divides by no base and no sine."""
         while divisors := [
             (atom, -exponent)

@@ -9,7 +9,7 @@ from bngraph.graph.patterns import Pattern, is_run
 from bngraph.schedule.program import Program
 
 # An axis, and the position within it if it is a run.
-Dim: TypeAlias = tuple[str, int]
+StridedDim: TypeAlias = tuple[str, int]
 Lengths: TypeAlias = Mapping[str, tuple[int, ...]]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -32,7 +32,7 @@ class Storage:
     """One array. With `packing` above 1 it is boolean, and each byte holds that many elements."""
 
     dtype: str
-    strides: Mapping[Dim, int]
+    strides: Mapping[StridedDim, int]
     # The largest power of two, up to 16, that divides its address.
     alignment: int = VECTOR_BYTES
     packing: int = 1
@@ -69,13 +69,13 @@ class Call:
     short_axes: tuple[str, ...] = ()
 
 
-def dims_of(axes: Sequence[str], lengths: Lengths) -> list[Dim]:
+def dims_of(axes: Sequence[str], lengths: Lengths) -> list[StridedDim]:
     return [(axis, i) for axis in axes for i in range(len(lengths[axis]))]
 
 
-def dimensions_of(pattern: Pattern, lengths: Lengths) -> list[list[Dim]]:
+def dimensions_of(pattern: Pattern, lengths: Lengths) -> list[list[StridedDim]]:
     """For each dimension of an array, the dims that it holds, outermost first."""
-    held: list[list[Dim]] = []
+    held: list[list[StridedDim]] = []
     for item in pattern.items:
         dims = dims_of(item, lengths)
         held += [[dim] for dim in dims] if item and is_run(item[0]) else [dims]
@@ -128,6 +128,6 @@ def dense_like(model: Storage, pattern: Pattern, lengths: Lengths, dtype: str) -
     return Form(tuple(shape), dense_strides(shape, order), dtype)
 
 
-def dense_storage(dims: Sequence[Dim], lengths: Lengths, dtype: str) -> Storage:
+def dense_storage(dims: Sequence[StridedDim], lengths: Lengths, dtype: str) -> Storage:
     form = contiguous([lengths[axis][i] for axis, i in dims], dtype)
     return Storage(dtype, dict(zip(dims, form.strides, strict=True)))

@@ -6,17 +6,17 @@ from functools import lru_cache
 
 from bngraph.graph.node import input_node, sum_over
 from bngraph.graph.slicing import split_axes
-from bngraph.schedule.arrays import Call, Dim
+from bngraph.schedule.arrays import Call, StridedDim
 from bngraph.schedule.program import Program, Result, relabel
 
-Summed = tuple[tuple[str, tuple[Dim, ...]], ...]
+Summed = tuple[tuple[str, tuple[StridedDim, ...]], ...]
 
 
-def _axis(dim: Dim) -> str:
+def _axis(dim: StridedDim) -> str:
     return f"{dim[0]}#{dim[1]}"
 
 
-def summed_back(call: Call, summed: Mapping[str, tuple[Dim, ...]]) -> Call:
+def summed_back(call: Call, summed: Mapping[str, tuple[StridedDim, ...]]) -> Call:
     """Each dim becomes an axis of its own, so that the named results can be summed over some."""
     ranks = tuple((axis, len(lengths)) for axis, lengths in call.lengths.items())
     lengths = {

@@ -12,9 +12,9 @@ from bngraph.schedule.arrays import (
     FLOATS,
     LABELS,
     Call,
-    Dim,
     Form,
     Storage,
+    StridedDim,
     contiguous,
     dense_like,
     dimensions_of,
@@ -158,7 +158,7 @@ class Setting:
         summed = {each.name: summed[each.name] for each in program.results if each.name in summed}
         return summed_back(call, summed) if summed else call
 
-    def _broadcast_dims(self, name: str) -> tuple[Dim, ...]:
+    def _broadcast_dims(self, name: str) -> tuple[StridedDim, ...]:
         pattern, own = self.patterns[name], self.own_shapes[name]
         held, shape = dimensions_of(pattern, self.binding.lengths), self.binding.shape(pattern)
         padded = [*[None] * (len(shape) - len(own)), *own]

@@ -12,6 +12,7 @@ import numpy as np
 
 from bngraph.graph.evaluation import evaluate
 from bngraph.graph.node import Node, apply, input_node, rebuild, substitute, substitution, walk
+from bngraph.graph.samples import random_values
 from bngraph.graph.trace import Trace
 from bngraph.targets.cancellation import cancelled
 
@@ -207,12 +208,10 @@ class _Search:
         if node in self.trace.floats.values():
             default = self.trace.signature.floats[node.attr]
             return rng.uniform(0.5, 1.5) * (1 if default is None else default)
-        if node.boolean:
-            return rng.random(shape) < 0.7
         declared = self.trace.signature.inputs.get(node.attr)
-        if declared and declared.role == "state":
-            return rng.uniform(0.5, 2, shape)
-        return rng.normal(0, spread if declared and declared.role == "data" else 1, shape)
+        role = "mask" if node.boolean else declared.role if declared else "cotangent"
+        values = random_values(role, shape, rng, span=(0.5, 2) if role == "state" else None)
+        return values * spread if role == "data" else values
 
 
 def _acts(node: Node, values: Mapping[Node, object], sizes: Mapping[str, int]) -> bool:

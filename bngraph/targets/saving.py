@@ -12,7 +12,7 @@ from bngraph.graph.trace import Trace, unused_name
 from bngraph.targets.layer import Layer
 
 
-class Saved:
+class Handoff:
     """`needed` has, for each mode, all that will be computed from what is saved."""
 
     def __init__(self, layer: Layer, needed: Sequence[Sequence[Node]]) -> None:

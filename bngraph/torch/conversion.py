@@ -13,7 +13,7 @@ from bngraph.errors import OptionError
 from bngraph.torch import fusion
 from bngraph.torch.layers import DROP_INS, BatchNorm, SyncBatchNorm
 from bngraph.torch.replacement import Replacement, swap
-from bngraph.torch.steps import Untraceable
+from bngraph.torch.steps import Unrecordable
 from bngraph.torch.subclassing import ORIGINALS, Converted, blend, class_of, restore, set_class
 from bngraph.torch.timm_layers import timm_forward
 
@@ -63,7 +63,7 @@ def convert(
         if _may_fuse(module):
             try:
                 fusion.fuse(module)
-            except Untraceable as error:
+            except Unrecordable as error:
                 cause = f"cannot be traced, as {error}, so its own forward runs without fusion"
                 report.add(name, module, cause)
     report.warn()

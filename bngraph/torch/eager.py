@@ -11,7 +11,7 @@ from bngraph.support.memo import remember
 from bngraph.torch import composite
 from bngraph.torch.collectives import ranks_of
 from bngraph.torch.modes import Mode
-from bngraph.torch.prepared import Described, Forward, describe, refuse_when_sharded
+from bngraph.torch.prepared import Described, PreparedForward, describe, refuse_when_sharded
 
 
 def transformed() -> bool:
@@ -25,8 +25,8 @@ def call(
     values, addresses, described = given
     ranks, saving = None if group is None else ranks_of(group), torch.is_grad_enabled()
     key = (described, lengths, ranks, saving)
-    forward: Forward = mode.prepared.get(key) or remember(
-        mode.prepared, key, Forward(mode, given, lengths, ranks, saving=saving)
+    forward: PreparedForward = mode.prepared.get(key) or remember(
+        mode.prepared, key, PreparedForward(mode, given, lengths, ranks, saving=saving)
     )
     if forward.wrt:
         return _apply((forward, values, addresses), *map(values.get, forward.wrt))
@@ -39,7 +39,9 @@ class Bngraph(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Forward, dict[str, Any], dict[str, int]], *differentiable: Tensor
+        ctx: Any,
+        call: tuple[PreparedForward, dict[str, Any], dict[str, int]],
+        *differentiable: Tensor,
     ) -> tuple[Tensor, ...]:
         forward, values, addresses = call
         case, result = forward.case, forward(values, addresses).__getitem__

@@ -13,8 +13,8 @@ from torch.nn.modules.conv import _ConvNd
 
 from bngraph.torch.guards import Guard, is_quiet, look_up
 from bngraph.torch.layers import BatchNorm, normalize
-from bngraph.torch.recording import Recording
-from bngraph.torch.steps import Attribute, Step, Untraceable, as_function, leaves
+from bngraph.torch.recording import ForwardRecording
+from bngraph.torch.steps import AttributeRead, RecordedStep, Unrecordable, as_function, leaves
 from bngraph.torch.subclassing import ORIGINALS, Converted, blend, class_of, set_class
 
 _RELUS = (stock.relu, torch.relu, torch.relu_, "relu", "relu_")
@@ -64,7 +64,7 @@ class Fused(Converted):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        with suppress(Untraceable):
+        with suppress(Unrecordable):
             self._fused_forwards = _Forwards(*_fused_forwards(self))
 
 
@@ -77,9 +77,9 @@ def is_fusable(layer: object) -> bool:
 def fuse(module: nn.Module) -> None:
     """Fuses what the module's own forward calls, or raises `Untraceable` and changes nothing."""
     if "forward" in vars(module):
-        raise Untraceable("the instance has a forward of its own")
+        raise Unrecordable("the instance has a forward of its own")
     if type(module).__new__ is not object.__new__:
-        raise Untraceable("it makes its own class, as a torch.fx.GraphModule does")
+        raise Unrecordable("it makes its own class, as a torch.fx.GraphModule does")
     if found := _fused_forwards(module):
         if not isinstance(module, Fused):
             set_class(module, blend(Fused, class_of(module)))
@@ -91,11 +91,11 @@ def _fused_forwards(module: nn.Module) -> tuple[FusedForward, ...]:
     forward, found = ORIGINALS.get(class_of(module), class_of(module)).forward, []
     for training in (True, False):
         try:
-            recording = Recording(module, forward, training)
-        except Untraceable:
+            recording = ForwardRecording(module, forward, training)
+        except Unrecordable:
             raise
         except Exception as error:
-            raise Untraceable(f"it raised {type(error).__name__} on stand-ins") from error
+            raise Unrecordable(f"it raised {type(error).__name__} on stand-ins") from error
         if sum(_Matcher(recording).fuse_at(step) for step in list(recording.steps)):
             function = as_function(recording.steps, recording.returned)
             found.append(FusedForward(recording.arity, tuple(recording.guards), function))
@@ -115,35 +115,35 @@ def _norm_add_relu(layer: BatchNorm, x: Tensor, residual: Any, add: Callable[...
 
 
 class _Matcher:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: ForwardRecording) -> None:
         self.recording, self.steps = recording, recording.steps
 
-    def module_called(self, step: Step) -> Any:
-        if isinstance(step.function, Attribute) and len(step.args) == 1 and not step.kwargs:
+    def module_called(self, step: RecordedStep) -> Any:
+        if isinstance(step.function, AttributeRead) and len(step.args) == 1 and not step.kwargs:
             return look_up(self.recording.module, step.function.path)
         return None
 
-    def only_user(self, step: Step) -> Step | None:
+    def only_user(self, step: RecordedStep) -> RecordedStep | None:
         users = [other for other in self.steps for each in other.operands() if each is step]
         returned = any(each is step for each in leaves(self.recording.returned))
         return users[0] if len(users) == 1 and not returned else None
 
-    def extend(self, chain: list[Step]) -> Step | None:
+    def extend(self, chain: list[RecordedStep]) -> RecordedStep | None:
         """Takes the identities that follow `chain` into it, and returns the step after them."""
         while (user := self.only_user(chain[-1])) and type(self.module_called(user)) is nn.Identity:
             chain.append(user)
         return user
 
-    def fuse_at(self, norm: Step) -> bool:
+    def fuse_at(self, norm: RecordedStep) -> bool:
         if not is_fusable(self.module_called(norm)):
             return False
         chain, place = [norm], norm
-        fused = Step(_norm_relu, (norm.function, *norm.args))
+        fused = RecordedStep(_norm_relu, (norm.function, *norm.args))
         user = self.extend(chain)
         if user and (added := self.residual(user, chain[-1])):
             if not self.can_wait(norm, chain, user):
                 return False
-            place, fused = user, Step(_norm_add_relu, (*fused.args, *added))
+            place, fused = user, RecordedStep(_norm_add_relu, (*fused.args, *added))
             chain.append(user)
             user = self.extend(chain)
         if not (user and self.is_relu(user, chain[-1])):
@@ -158,11 +158,11 @@ class _Matcher:
         self.steps[:] = [step for step in self.steps if step not in chain]
         return True
 
-    def is_relu(self, step: Step, operand: Step) -> bool:
+    def is_relu(self, step: RecordedStep, operand: RecordedStep) -> bool:
         relu = step.function in _RELUS or type(self.module_called(step)) is nn.ReLU
         return relu and step.args[:1] == (operand,) and "out" not in step.kwargs
 
-    def residual(self, step: Step, normalized: Step) -> tuple[Any, Any] | None:
+    def residual(self, step: RecordedStep, normalized: RecordedStep) -> tuple[Any, Any] | None:
         """What an addition adds, and how. Adding into the residual is no case for fusion."""
         if len(step.args) != 2 or step.kwargs or normalized not in step.args:
             return None
@@ -173,21 +173,21 @@ class _Matcher:
             return second if first is normalized else first, operator.add
         return None
 
-    def can_wait(self, norm: Step, chain: list[Step], add: Step) -> bool:
+    def can_wait(self, norm: RecordedStep, chain: list[RecordedStep], add: RecordedStep) -> bool:
         """Whether the norm can run at the addition: nothing before that touches it or its input."""
         steps = self.steps[self.steps.index(norm) : self.steps.index(add)]
         between = [step for step in steps if step not in chain]
         if not between:
             return True
         (source,), layer = norm.args, self.module_called(norm)
-        fresh = isinstance(source, Step) and isinstance(
+        fresh = isinstance(source, RecordedStep) and isinstance(
             self.module_called(source), _ConvNd | nn.Linear
         )
         touched = (
             look_up(self.recording.module, each.path)
             for step in between
             for each in step.operands()
-            if isinstance(each, Attribute)
+            if isinstance(each, AttributeRead)
         )
         shared = any(layer in module.modules() for module in touched)
         return fresh and self.only_user(source) is norm and not shared

@@ -24,9 +24,9 @@ from bngraph.torch.checkpointing import may_be_checkpointed, never_recomputed, r
 from bngraph.torch.collectives import ranks_of
 from bngraph.torch.modes import MODES, Mode
 from bngraph.torch.prepared import (
-    Case,
     Described,
-    Forward,
+    PreparedCase,
+    PreparedForward,
     checked_device,
     describe,
     forms_of,
@@ -52,14 +52,16 @@ def call(
     return results[: len(case.outputs)], new_state
 
 
-def _case(mode: Mode, values: Mapping[str, Any], lengths: Sequence[int], group: str | None) -> Case:
+def _case(
+    mode: Mode, values: Mapping[str, Any], lengths: Sequence[int], group: str | None
+) -> PreparedCase:
     forms, device, ranks = forms_of(values), checked_device(mode, values), ranks_of(group)
     if any(map(is_fake, values.values())):
-        return Case(mode, forms, lengths, device, ranks)
+        return PreparedCase(mode, forms, lengths, device, ranks)
     # An eager call under a dispatch mode, such as selective checkpointing, comes this way too.
     key = ("case", *forms.items(), tuple(lengths), device, ranks)
-    case: Case = mode.prepared.get(key) or remember(
-        mode.prepared, key, Case(mode, forms, lengths, device, ranks)
+    case: PreparedCase = mode.prepared.get(key) or remember(
+        mode.prepared, key, PreparedCase(mode, forms, lengths, device, ranks)
     )
     return case
 
@@ -88,12 +90,12 @@ def _described(values: Mapping[str, Any]) -> Described:
     return given
 
 
-def _updated(case: Case) -> list[str]:
+def _updated(case: PreparedCase) -> list[str]:
     setting = case.setting
     return [n for n in setting.passes.updates if case.ranks or n in setting.binding.live_updates]
 
 
-def _result_names(case: Case, saving: bool) -> list[str]:
+def _result_names(case: PreparedCase, saving: bool) -> list[str]:
     made = [name for name in case.kept if name in case.copied or name not in case.mode.names]
     return [*case.outputs, *(made if saving else ()), *map(case.new_state, _updated(case))]
 
@@ -103,8 +105,8 @@ def _forward(key: str, *arguments: Any) -> list[Tensor]:
     mode, ranks = MODES[key], ranks_of(group)
     given = values, addresses, described = _described(_values(mode, mode.names, *flattened))
     call = ("pure forward", described, tuple(lengths), ranks, saving)
-    forward: Forward = mode.prepared.get(call) or remember(
-        mode.prepared, call, Forward(mode, given, lengths, ranks, saving=saving, pure=True)
+    forward: PreparedForward = mode.prepared.get(call) or remember(
+        mode.prepared, call, PreparedForward(mode, given, lengths, ranks, saving=saving, pure=True)
     )
     results = forward(values, addresses)
     return [results[name] for name in _result_names(forward.case, saving)]
@@ -143,7 +145,7 @@ def _fake_forward(key: str, *arguments: Any) -> list[Tensor]:
     ]
 
 
-def _encoded(case: Case) -> list[int]:
+def _encoded(case: PreparedCase) -> list[int]:
     """The forms of the forward's inputs, which need not be among the tensors that are kept."""
     code: list[int] = []
     for form in map(case.setting.forms.get, case.mode.trace.inputs):
@@ -156,20 +158,20 @@ def _encoded(case: Case) -> list[int]:
 
 def _decoded_case(
     mode: Mode, code: Iterator[int], lengths: list[int], device: torch.device, group: str | None
-) -> Case:
+) -> PreparedCase:
     forms = {}
     for name in mode.trace.inputs:
         if (dtype := next(code)) != _ABSENT:
             rank = next(code)
             forms[name] = Form(tuple(islice(code, rank)), tuple(islice(code, rank)), _DTYPES[dtype])
-    return Case(mode, forms, lengths, device, ranks_of(group))
+    return PreparedCase(mode, forms, lengths, device, ranks_of(group))
 
 
 def _backward(key: str, *arguments: Any) -> list[Tensor]:
     *flattened, lengths, group, forms, wanted = arguments
     mode, device = MODES[key], flattened[0][0].device
     call = ("pure backward", tuple(forms), tuple(lengths), ranks_of(group), device)
-    case: Case = mode.prepared.get(call) or remember(
+    case: PreparedCase = mode.prepared.get(call) or remember(
         mode.prepared, call, _decoded_case(mode, iter(forms), lengths, device, group)
     )
     given = _described(_values(mode, case.backward_names, *flattened))

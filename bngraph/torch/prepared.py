@@ -96,7 +96,7 @@ def refuse_when_sharded(ranks: object, what: str) -> None:
         )
 
 
-class Case(Specialization):
+class PreparedCase(Specialization):
     """Adds what autograd needs: the tensors to keep, and the ranks to meet."""
 
     def __init__(
@@ -142,7 +142,7 @@ class Case(Specialization):
         return {name: form for name, form in forms_of(values).items() if name in read}
 
 
-class Forward:
+class PreparedForward:
     """A forward that is ready to run. `wrt` names the inputs that need a gradient."""
 
     def __init__(
@@ -157,7 +157,7 @@ class Forward:
     ) -> None:
         values, addresses, _ = given
         forms = forms_of(values)
-        self.case = case = Case(mode, forms, lengths, checked_device(mode, values), ranks)
+        self.case = case = PreparedCase(mode, forms, lengths, checked_device(mode, values), ranks)
         gradients = case.setting.passes.gradient_names
         self.wrt = tuple(name for name in gradients if saving and values[name].requires_grad)
         self.saving = saving if pure else bool(self.wrt)

@@ -27,12 +27,12 @@ from bngraph.torch.guards import (
     look_up,
 )
 from bngraph.torch.steps import (
-    Attribute,
+    AttributeRead,
     Path,
-    StandIn,
-    Step,
-    Untraceable,
-    Value,
+    RecordedStep,
+    StepStandIn,
+    StepValue,
+    Unrecordable,
     is_constant,
     meaning_of,
     record,
@@ -44,7 +44,7 @@ _SIDE_EFFECTS = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
-class Recording:
+class ForwardRecording:
     """The forward of `module` on its required arguments, with every `training` flag as given."""
 
     def __init__(self, module: nn.Module, forward: Any, training: bool) -> None:
@@ -52,9 +52,9 @@ class Recording:
         self.guards: list[Guard] = []
         parameters = list(inspect.signature(forward, follow_wrapped=False).parameters.values())[1:]
         if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
-            raise Untraceable("it takes *args or **kwargs")
-        self.steps = [Step(None) for each in parameters if each.default is each.empty]
-        arguments = [Value(self.steps, step) for step in self.steps]
+            raise Unrecordable("it takes *args or **kwargs")
+        self.steps = [RecordedStep(None) for each in parameters if each.default is each.empty]
+        arguments = [StepValue(self.steps, step) for step in self.steps]
         self.arity = len(arguments)
         self.returned = meaning_of(self.rebound(forward)(_Module(self, ()), *arguments))
 
@@ -71,11 +71,11 @@ class Recording:
     def rebound(self, function: Any) -> Callable[..., Any]:
         """`function`, seeing stand-ins for all that lies outside it."""
         if not isinstance(function, FunctionType):
-            raise Untraceable("it is not a Python function")
+            raise Unrecordable("it is not a Python function")
         _check_code(function.__code__)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         if not is_constant(defaults):
-            raise Untraceable("a default argument of it can change")
+            raise Unrecordable("a default argument of it can change")
         free = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         cells = tuple(CellType(_outside(self.steps, n, cell.cell_contents)) for n, cell in free)
         scope = _Globals(self.steps, function.__globals__)
@@ -96,18 +96,18 @@ class Recording:
                 return MethodType(self.rebound(declared), _Module(self, ()))
             own_getattr = type(holder).__getattr__ is not nn.Module.__getattr__
             if (own_getattr and value is MISSING) or inspect.isdatadescriptor(declared):
-                raise Untraceable(f"it reads {name}, which is computed")
+                raise Unrecordable(f"it reads {name}, which is computed")
             if hasattr(declared, "__get__"):
                 return record(self.steps, getattr, _Module(self, owner), name)
         if not (value is MISSING or is_constant(value) or _is_function(value)):
             self.guard(path, is_instance, torch.Tensor if torch.is_tensor(value) else type(value))
             return record(self.steps, getattr, _Module(self, owner), name)
         if name != "training" and self.may_have_changed(owner):
-            raise Untraceable(f"it reads {name} after a call that may have set it")
+            raise Unrecordable(f"it reads {name} after a call that may have set it")
         self.guard(path, is_equal, value)
         if value is MISSING:
             raise AttributeError(name)
-        return value if is_constant(value) else StandIn(self.steps, value)
+        return value if is_constant(value) else StepStandIn(self.steps, value)
 
     def may_have_changed(self, owner: Path) -> bool:
         """Guards run first. A call may set the module's own attributes, and a hook anyone's."""
@@ -115,7 +115,7 @@ class Recording:
             each.path
             for step in self.steps
             for each in step.operands()
-            if isinstance(each, Attribute) and (each.path or step.function is not getattr)
+            if isinstance(each, AttributeRead) and (each.path or step.function is not getattr)
         ]
         modules = (inner for path in used for inner in look_up(self.module, path).modules())
         hooked = any(each._forward_hooks or each._forward_pre_hooks for each in modules)
@@ -134,9 +134,9 @@ def _ends_in_batch_norm(module: Any) -> bool:
     return any(isinstance(last, _BatchNorm) or _ends_in_batch_norm(last) for last in [*module][-1:])
 
 
-class _Module(StandIn):
-    def __init__(self, recording: Recording, path: Path) -> None:
-        super().__init__(recording.steps, Attribute(path))
+class _Module(StepStandIn):
+    def __init__(self, recording: ForwardRecording, path: Path) -> None:
+        super().__init__(recording.steps, AttributeRead(path))
         self.__recording, self.__path = recording, path
         self.__real = look_up(recording.module, path)
 
@@ -157,7 +157,7 @@ class _Module(StandIn):
         kind = type(self.__real)
         methods = ("__iter__", "__len__", "__getitem__")
         if not any(all(getattr(kind, m, 0) is getattr(c, m) for m in methods) for c in _CONTAINERS):
-            raise Untraceable(f"it looks into a {kind.__name__}")
+            raise Unrecordable(f"it looks into a {kind.__name__}")
         names = tuple(self.__real._modules)
         self.__recording.guard(self.__path, has_children, names)
         return [self.__recording.read(self.__path, name) for name in names]
@@ -176,23 +176,23 @@ class _Module(StandIn):
         return bool(len(self)) if hasattr(type(self.__real), "__len__") else bool(self.__real)
 
 
-class _Outside(StandIn):
+class _Outside(StepStandIn):
     """A Python module, a class or a function."""
 
     def __getattr__(self, name: str) -> Any:
         return _outside(self._stand_in_steps, name, getattr(self._stand_in_for, name))
 
 
-def _outside(steps: list[Step], name: str, value: Any) -> Any:
+def _outside(steps: list[RecordedStep], name: str, value: Any) -> Any:
     if isinstance(value, torch.dtype | torch.memory_format):
         return value
     if isinstance(value, ModuleType | type) or inspect.isroutine(value):
         return _Outside(steps, value)
-    raise Untraceable(f"it reads {name}, which can change")
+    raise Unrecordable(f"it reads {name}, which can change")
 
 
 class _Globals(dict[str, Any]):
-    def __init__(self, steps: list[Step], real: dict[str, Any]) -> None:
+    def __init__(self, steps: list[RecordedStep], real: dict[str, Any]) -> None:
         self.steps, self.real = steps, real
 
     def __missing__(self, name: str) -> Any:
@@ -200,26 +200,26 @@ class _Globals(dict[str, Any]):
             return _outside(self.steps, name, self.real[name])
         if name in _PURE_BUILTINS:
             return getattr(builtins, name)
-        raise Untraceable(f"it uses {name}")
+        raise Unrecordable(f"it uses {name}")
 
 
 def _check_code(code: CodeType) -> None:
     """Refuses what no stand-in can notice."""
     instructions = list(dis.get_instructions(code))
     if any(each.opname.startswith(_SIDE_EFFECTS) for each in instructions):
-        raise Untraceable("it sets an attribute or a global, imports, or matches a pattern")
+        raise Unrecordable("it sets an attribute or a global, imports, or matches a pattern")
     if any(each.opname == "PUSH_EXC_INFO" for each in instructions):
-        raise Untraceable("it has a `with` or a `try`")
+        raise Unrecordable("it has a `with` or a `try`")
     stored = {each.argval for each in instructions if each.opname == "STORE_DEREF"}
     if stored.intersection(code.co_freevars):
-        raise Untraceable("it sets a nonlocal variable")
+        raise Unrecordable("it sets a nonlocal variable")
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     for owner, tested, test in zip(instructions, instructions[1:], instructions[2:], strict=False):
         # A stand-in is never `None`, so only an argument or a guarded attribute may be tested.
         guarded = tested.opname == "LOAD_ATTR" and owner.argval == "self"
         argument = tested.opname.startswith("LOAD_FAST") and tested.argval in arguments
         if test.opname == "IS_OP" or (test.opname.endswith("_NONE") and not (guarded or argument)):
-            raise Untraceable("it tests the identity of a computed value")
+            raise Unrecordable("it tests the identity of a computed value")
     for nested in code.co_consts:
         if isinstance(nested, CodeType):
             _check_code(nested)

@@ -16,7 +16,7 @@ _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "
 _OTHERS = ("neg", "pos", "invert", "lt", "le", "gt", "ge", "eq", "ne", "getitem", "setitem")
 
 
-class Untraceable(Exception):
+class Unrecordable(Exception):
     """The forward does something that a list of calls would not do again."""
 
 
@@ -25,14 +25,14 @@ def is_constant(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Attribute:
+class AttributeRead:
     """What lies at `path` in the module when the function runs."""
 
     path: Path
 
 
 @dataclass(eq=False)
-class Step:
+class RecordedStep:
     """A call. `function` may be a method's name; it is `None` for an argument of the forward."""
 
     function: Any
@@ -53,23 +53,23 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-class StandIn:
+class StepStandIn:
     """What a forward holds in place of a real object while it is recorded."""
 
-    def __init__(self, steps: list[Step], meaning: Any) -> None:
+    def __init__(self, steps: list[RecordedStep], meaning: Any) -> None:
         self._stand_in_steps, self._stand_in_for = steps, meaning
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return record(self._stand_in_steps, self, *args, **kwargs)
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise Untraceable("its control flow depends on a value that only a real call has")
+        raise Unrecordable("its control flow depends on a value that only a real call has")
 
     __bool__ = __len__ = __contains__ = __int__ = __float__ = __index__ = _refuse
     __hash__ = __eq__ = __format__ = __str__ = __repr__ = _refuse
 
 
-class Value(StandIn):
+class StepValue(StepStandIn):
     """The result of a step."""
 
     def __getattr__(self, name: str) -> Any:
@@ -88,10 +88,10 @@ class Value(StandIn):
         )
 
 
-class _Method(StandIn):
+class _Method(StepStandIn):
     """It can only be called: on an object that is no tensor, the same name may be a flag."""
 
-    def __init__(self, owner: Value, name: str) -> None:
+    def __init__(self, owner: StepValue, name: str) -> None:
         super().__init__(owner._stand_in_steps, name)
         self.__owner = owner
 
@@ -99,8 +99,8 @@ class _Method(StandIn):
         return super().__call__(self.__owner, *args, **kwargs)
 
 
-def _recording(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Value]:
-    def method(*operands: Any) -> Value:
+def _recording(function: Callable[..., Any], reflected: bool = False) -> Callable[..., StepValue]:
+    def method(*operands: Any) -> StepValue:
         steps = operands[0]._stand_in_steps
         return record(steps, function, *(operands[::-1] if reflected else operands))
 
@@ -108,24 +108,26 @@ def _recording(function: Callable[..., Any], reflected: bool = False) -> Callabl
 
 
 for _name in (*_BINARY, *_OTHERS, *(f"i{each}" for each in _BINARY)):
-    setattr(Value, f"__{_name}__", _recording(getattr(operator, f"__{_name}__")))
+    setattr(StepValue, f"__{_name}__", _recording(getattr(operator, f"__{_name}__")))
 for _name in _BINARY:
-    setattr(Value, f"__r{_name}__", _recording(getattr(operator, f"__{_name}__"), reflected=True))
+    setattr(
+        StepValue, f"__r{_name}__", _recording(getattr(operator, f"__{_name}__"), reflected=True)
+    )
 
 
-def record(steps: list[Step], function: Any, /, *args: Any, **kwargs: Any) -> Value:
-    target = function._stand_in_for if isinstance(function, StandIn) else function
+def record(steps: list[RecordedStep], function: Any, /, *args: Any, **kwargs: Any) -> StepValue:
+    target = function._stand_in_for if isinstance(function, StepStandIn) else function
     known = str(getattr(target, "__module__", None)).partition(".")[0] in ("torch", "_operator")
     if not (known or isinstance(target, str)) and any(
         type(each) in (list, dict) for each in (*args, *kwargs.values())
     ):
-        raise Untraceable("it hands a list or a dict to code that may change it")
-    steps.append(Step(target, meaning_of(args), meaning_of(kwargs)))
-    return Value(steps, steps[-1])
+        raise Unrecordable("it hands a list or a dict to code that may change it")
+    steps.append(RecordedStep(target, meaning_of(args), meaning_of(kwargs)))
+    return StepValue(steps, steps[-1])
 
 
 def meaning_of(value: Any) -> Any:
-    if isinstance(value, StandIn) and not isinstance(value, _Method):
+    if isinstance(value, StepStandIn) and not isinstance(value, _Method):
         return value._stand_in_for
     if type(value) in (tuple, list):
         return type(value)(map(meaning_of, value))
@@ -134,19 +136,19 @@ def meaning_of(value: Any) -> Any:
     if type(value) is slice:
         return slice(*meaning_of((value.start, value.stop, value.step)))
     if not is_constant(value):
-        raise Untraceable(f"it passes on a {type(value).__name__}")
+        raise Unrecordable(f"it passes on a {type(value).__name__}")
     return value
 
 
-def as_function(steps: Sequence[Step], returned: Any) -> Callable[..., Any]:
+def as_function(steps: Sequence[RecordedStep], returned: Any) -> Callable[..., Any]:
     """Takes the module and the forward's arguments. It drops each value after its last use."""
     names = {step: f"v{number}" for number, step in enumerate(steps)}
     scope: dict[str, Any] = {}
 
     def text(value: Any) -> str:
-        if isinstance(value, Step):
+        if isinstance(value, RecordedStep):
             return names[value]
-        if isinstance(value, Attribute):
+        if isinstance(value, AttributeRead):
             return "getattr(" * len(value.path) + "self" + "".join(f", {n!r})" for n in value.path)
         if type(value) in (tuple, list):
             items = "".join(f"{text(item)}, " for item in value)
@@ -158,8 +160,10 @@ def as_function(steps: Sequence[Step], returned: Any) -> Callable[..., Any]:
         scope[name := f"c{len(scope)}"] = value
         return name
 
-    last_use = {each: step for step in steps for each in step.operands() if isinstance(each, Step)}
-    kept = {each for each in leaves(returned) if isinstance(each, Step)}
+    last_use = {
+        each: step for step in steps for each in step.operands() if isinstance(each, RecordedStep)
+    }
+    kept = {each for each in leaves(returned) if isinstance(each, RecordedStep)}
     lines = [f"def fused(self, {', '.join(names[s] for s in steps if s.function is None)}):"]
     for step in (each for each in steps if each.function is not None):
         arguments = [*map(text, step.args), *([f"**{text(step.kwargs)}"] if step.kwargs else [])]

@@ -5,7 +5,7 @@ import pytest
 from bngraph.bench.cases import SUITES, suite_cases
 from bngraph.bench.goals import cpu_goals, goals, step_goals
 from bngraph.bench.problem import Problem
-from bngraph.bench.records import Entry, Measurement, Times, total
+from bngraph.bench.records import CaseRecord, Measurement, Times, total
 
 
 def measured(suite, dtype="float16", nbytes=30e6, floor=(8, 8), **contenders):
@@ -19,7 +19,7 @@ def measured(suite, dtype="float16", nbytes=30e6, floor=(8, 8), **contenders):
             nbytes,
             copies=3,
             floor=passes(floor),
-            entries={name: Entry("timed", times=passes(each)) for name, each in times.items()},
+            entries={name: CaseRecord("timed", times=passes(each)) for name, each in times.items()},
         )
         for case in suite_cases(suite, (dtype,), on_card=True)
     ]
@@ -42,7 +42,7 @@ def test_the_best_peer_is_chosen_for_each_layer_and_pass():
     layers = measured("resnet50", cudnn=(12, 30), aten=(40, 16))[:12]
     assert total(layers, "best") == 53 * (12 + 16)
     assert total(layers, "cudnn") == 53 * 42
-    layers[0].entries["cudnn"] = Entry("failed")
+    layers[0].entries["cudnn"] = CaseRecord("failed")
     assert total(layers, "cudnn") is None
     assert total(layers, "best") == 52 * 28 + 56
 
@@ -68,7 +68,7 @@ def test_each_layout_and_dtype_has_its_own_targets(dtype, layout, best, floor):
 def test_one_slow_pass_misses_the_target_and_is_named():
     layers = measured("odd", aten=(9.6, 30))
     assert [each.met for each in goals(layers)] == [True]
-    layers[3].entries["xla"] = Entry(
+    layers[3].entries["xla"] = CaseRecord(
         "timed", times={"forward": Times(20, 1), "backward": Times(9.4, 1)}
     )
     (goal,) = goals(layers)

@@ -5,7 +5,7 @@ import pytest
 import bngraph as bg
 from bngraph.backends.emulator import TINY, Emulator
 from bngraph.backends.libraries import named_library
-from bngraph.cli.run_check import Trial
+from bngraph.cli.run_check import RunResults
 from bngraph.cli.run_inputs import random_inputs
 
 SHAPES = [(5, 6, 7), (40, 8, 24), (2, 1, 1), (0, 3, 2), (4, 0, 2), (4, 3, 0)]
@@ -73,7 +73,7 @@ RULES = [value for value in list(globals().values()) if isinstance(value, bg.Rul
 
 def failures(rule, shape, library):
     op = bg.compile(rule)
-    checks = Trial(op, random_inputs(op, shape, "float32", seed=0), library).checks()
+    checks = RunResults(op, random_inputs(op, shape, "float32", seed=0), library).checks()
     assert "dx" in checks
     return {name: check for name, check in checks.items() if not check.passed}
 

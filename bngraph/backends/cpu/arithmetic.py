@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable
 from functools import reduce
 
 from bngraph.backends.cpu.elementary import elementary
-from bngraph.backends.cpu.function import Function
-from bngraph.backends.cpu.values import DOUBLE, TRUTH, Type, Value
+from bngraph.backends.cpu.function import LlvmFunction
+from bngraph.backends.cpu.values import DOUBLE, TRUTH, Type, Vector
 from bngraph.graph.evaluation import leaf_value
 from bngraph.graph.node import Node, walk
 from bngraph.graph.primitives import STANDARD
@@ -15,15 +15,15 @@ from bngraph.support.code import COMPARISON, OPERATORS
 _LONGEST_PRODUCT = 8
 
 
-def _maximum(left: Value, right: Value) -> Value:
+def _maximum(left: Vector, right: Vector) -> Vector:
     return right.is_nan().select(right, left.at_least(right))
 
 
-def _minimum(left: Value, right: Value) -> Value:
+def _minimum(left: Vector, right: Vector) -> Vector:
     return right.is_nan().select(right, left.at_most(right))
 
 
-INSTRUCTIONS: dict[str, Callable[..., Value]] = {
+INSTRUCTIONS: dict[str, Callable[..., Vector]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs")},
     "div": operator.truediv,
     "sign": lambda x: (x > 0).to(x.element) - (x < 0).to(x.element),
@@ -45,20 +45,20 @@ class Arithmetic:
 
     def __init__(
         self,
-        function: Function,
+        function: LlvmFunction,
         width: int,
         leaves: Collection[Node],
-        given: Callable[[Node, Type], Value],
+        given: Callable[[Node, Type], Vector],
     ) -> None:
         self.function, self.width, self.leaves, self.given = function, width, leaves, given
-        self._given: dict[tuple[Node, Type], Value] = {}
-        self._computed: dict[Node, Value] = {}
+        self._given: dict[tuple[Node, Type], Vector] = {}
+        self._computed: dict[Node, Vector] = {}
 
     def type_of(self, node: Node) -> Type:
         """The type of the node's operands, if they are numbers."""
         return DOUBLE
 
-    def value(self, node: Node, element: Type) -> Value:
+    def value(self, node: Node, element: Type) -> Vector:
         if node in self.leaves:
             if (node, element) not in self._given:
                 self._given[node, element] = self.given(node, element).to(element)
@@ -71,13 +71,13 @@ class Arithmetic:
                     self._computed[each] = self.compute(each)
         return self._computed[node].to(element)
 
-    def values(self, nodes: Iterable[Node]) -> list[Value]:
+    def values(self, nodes: Iterable[Node]) -> list[Vector]:
         return [self.value(node, TRUTH if node.boolean else self.type_of(node)) for node in nodes]
 
     def _at_hand(self, node: Node) -> bool:
         return node in self._computed or node in self.leaves or not node.args
 
-    def compute(self, node: Node) -> Value:
+    def compute(self, node: Node) -> Vector:
         op, element = node.op, self.type_of(node)
         if op == "where":
             test, *choices = node.args
@@ -95,7 +95,7 @@ class Arithmetic:
             if exponent.denominator <= 2 and 0 < abs(exponent) <= _LONGEST_PRODUCT:
                 whole, half = divmod(abs(exponent), 1)
                 factors = [operands[0]] * whole + [operands[0].intrinsic("sqrt")] * bool(half)
-                product: Value = reduce(operator.mul, factors)
+                product: Vector = reduce(operator.mul, factors)
                 return product if exponent > 0 else 1 / product
         if op not in (*STANDARD, "pow", "erf"):
             raise NotImplementedError(f"the CPU kernels have no code for {op}")

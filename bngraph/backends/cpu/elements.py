@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Collection
 
 from bngraph.backends.cpu.arithmetic import Arithmetic
-from bngraph.backends.cpu.function import Function
+from bngraph.backends.cpu.function import LlvmFunction
 from bngraph.backends.cpu.slab import Variant
-from bngraph.backends.cpu.values import DOUBLE, FLOAT, Type, Value
+from bngraph.backends.cpu.values import DOUBLE, FLOAT, Type, Vector
 from bngraph.graph.node import Node, walk
 from bngraph.schedule.groups import Group
 
@@ -26,7 +26,7 @@ def wide_terms(group: Group, level: int) -> set[Node]:
     return wide
 
 
-def low_part(whole: Value) -> Value:
+def low_part(whole: Vector) -> Vector:
     """What rounding to float32 takes from a float64."""
     high = whole.to(FLOAT)
     return (abs(high) < math.inf).select((whole - high.to(DOUBLE)).to(FLOAT), 0)
@@ -35,11 +35,11 @@ def low_part(whole: Value) -> Value:
 class ElementArithmetic(Arithmetic):
     def __init__(
         self,
-        function: Function,
+        function: LlvmFunction,
         width: int,
         leaves: Collection[Node],
-        given: Callable[[Node, Type], Value],
-        low: Callable[[Node], Value | None],
+        given: Callable[[Node, Type], Vector],
+        low: Callable[[Node], Vector | None],
         variant: Variant,
         level: int,
         wide: Collection[Node],
@@ -49,14 +49,14 @@ class ElementArithmetic(Arithmetic):
         self.low, self.wide, self.group = low, wide, variant.group
         self.double, self.split = variant.precision.double, variant.precision.split[level]
         self.summing = level < len(variant.group.stages)
-        self._two_parts: dict[Node, tuple[Value, Value]] = {}
+        self._two_parts: dict[Node, tuple[Vector, Vector]] = {}
 
     def type_of(self, node: Node) -> Type:
         # Rounding two small values to compare them could make a tie.
         small = node.boolean and node.axes < self.group.domain
         return DOUBLE if self.double or small or node in self.wide else FLOAT
 
-    def compute(self, node: Node) -> Value:
+    def compute(self, node: Node) -> Vector:
         element = self.type_of(node)
         if node in self.split and element is FLOAT:
             small = self.split[node]
@@ -72,7 +72,7 @@ class ElementArithmetic(Arithmetic):
                     return high.times_plus(weight, low * weight)
         return self._fused(node)
 
-    def _fused(self, node: Node) -> Value:
+    def _fused(self, node: Node) -> Vector:
         """Only an addition takes in a product: a difference of equal values must stay zero."""
         element = self.type_of(node)
         if node.op == "add" and node not in self.group.exact:
@@ -88,7 +88,7 @@ class ElementArithmetic(Arithmetic):
             return node.args[1].is_const(2)
         return node.op == "mul" and not (self.summing and self.split.keys() & node.args)
 
-    def plus(self, total: Value, node: Node) -> Value:
+    def plus(self, total: Vector, node: Node) -> Vector:
         element = total.element
         if not self._is_product(node, element):
             return total + self.value(node, element)

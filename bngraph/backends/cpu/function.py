@@ -12,28 +12,28 @@ from llvmlite import ir
 
 from bngraph.backends.cpu.jit import ENTRY
 from bngraph.backends.cpu.memory import STORED_AS, Address
-from bngraph.backends.cpu.values import DOUBLE, POINTER, TRUTH, VOID, WORD, Type, Value, constant
+from bngraph.backends.cpu.values import DOUBLE, POINTER, TRUTH, VOID, WORD, Type, Vector, constant
 
 
-class Variable:
-    def __init__(self, function: "Function", first: Value) -> None:
+class Register:
+    def __init__(self, function: "LlvmFunction", first: Vector) -> None:
         self.builder, self.slot = function.builder, function.entry.alloca(first.raw.type)
         self.set(first)
 
-    def get(self) -> Value:
-        return Value(self.builder, self.builder.load(self.slot))
+    def get(self) -> Vector:
+        return Vector(self.builder, self.builder.load(self.slot))
 
-    def set(self, value: Value) -> None:
+    def set(self, value: Vector) -> None:
         self.builder.store(value.raw, self.slot)
 
 
-class Function:
+class LlvmFunction:
     def __init__(self, arguments: Sequence[Hashable]) -> None:
         """`arguments` are the keys of the first words. Any other key gets the next free word."""
         self.raw = ir.Function(ir.Module(), ir.FunctionType(VOID, [WORD, WORD, POINTER]), ENTRY)
         self.raw.attributes.add("nounwind")
         self.entry, self.builder = (ir.IRBuilder(self.raw.append_basic_block()) for _ in range(2))
-        self.begin, self.end = (Value(self.builder, each) for each in self.raw.args[:2])
+        self.begin, self.end = (Vector(self.builder, each) for each in self.raw.args[:2])
         self.keys = list(arguments)
         self._words: dict[Hashable, Any] = {}
 
@@ -51,16 +51,16 @@ class Function:
             self._words[key] = self.entry.load(at, align=1, typ=kind)
         return self._words[key]
 
-    def word(self, *key: Hashable) -> Value:
-        return Value(self.builder, self._word(key, WORD))
+    def word(self, *key: Hashable) -> Vector:
+        return Vector(self.builder, self._word(key, WORD))
 
-    def number(self, *key: Hashable) -> Value:
-        return Value(self.builder, self._word(key, DOUBLE))
+    def number(self, *key: Hashable) -> Vector:
+        return Vector(self.builder, self._word(key, DOUBLE))
 
     def array(self, name: str, dtype: str) -> Address:
         return Address(self.builder, self._word(("given", name), POINTER), dtype)
 
-    def constant(self, number: float, element: Type = WORD, width: int = 0) -> Value:
+    def constant(self, number: float, element: Type = WORD, width: int = 0) -> Vector:
         return constant(self.builder, number, element, width)
 
     def scratch(self, dtype: str, count: int) -> Address:
@@ -69,24 +69,24 @@ class Function:
         return Address(self.builder, slot, dtype)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Vector) -> Iterator[None]:
         with self.builder.if_then(condition.to(TRUTH).raw):
             yield
 
     @contextmanager
     def loop(
         self,
-        start: Value | int,
-        stop: Value | int,
-        step: Value | int = 1,
-        going: Callable[[], Value] | None = None,
-    ) -> Iterator[Value]:
+        start: Vector | int,
+        stop: Vector | int,
+        step: Vector | int = 1,
+        going: Callable[[], Vector] | None = None,
+    ) -> Iterator[Vector]:
         """Counts up. It also ends after a round that leaves `going` false."""
         builder, first = self.builder, self.begin.like(start)
         before, body, after = builder.block, *(builder.append_basic_block() for _ in range(2))
         builder.cbranch((first < stop).raw, body, after)
         builder.position_at_end(body)
-        index = Value(builder, builder.phi(WORD))
+        index = Vector(builder, builder.phi(WORD))
         index.raw.add_incoming(first.raw, before)
         yield index
         following = index + step
@@ -96,8 +96,8 @@ class Function:
         builder.position_at_end(after)
 
     def vectors(
-        self, start: Value, stop: Value, widths: Sequence[int]
-    ) -> Iterator[tuple[Value, int]]:
+        self, start: Vector, stop: Vector, widths: Sequence[int]
+    ) -> Iterator[tuple[Vector, int]]:
         """One loop for each width, each taking what the wider ones left. None passes `stop`."""
         for width in widths:
             end = stop - ((stop - start) & (width - 1)) if width > 1 else stop

@@ -8,11 +8,11 @@ from collections.abc import Hashable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from bngraph.backends.cpu.function import Function
+from bngraph.backends.cpu.function import LlvmFunction
 from bngraph.backends.cpu.memory import Address
 from bngraph.backends.cpu.slab import PARTIALS, Slab, Variant
 from bngraph.backends.cpu.sweep import Sweep
-from bngraph.backends.cpu.values import TRUTH, Value
+from bngraph.backends.cpu.values import TRUTH, Vector
 
 
 class KernelText(NamedTuple):
@@ -29,7 +29,7 @@ def kernel_text(variant: Variant) -> KernelText:
     group, dtypes = variant.group, dict(variant.dtypes)
     arrays = (*dtypes, PARTIALS)
     numbers = tuple(name for name in group.loads.values() if name not in dtypes)
-    function = Function([("given", name) for name in arrays + numbers])
+    function = LlvmFunction([("given", name) for name in arrays + numbers])
     word, begin, end = function.word, function.begin, function.end
     with function.loop(begin, end) as step:
         task = word("backwards").to(TRUTH).select(begin + end - 1 - step, step)
@@ -48,7 +48,7 @@ def kernel_text(variant: Variant) -> KernelText:
     return KernelText(function.finish(), arrays, numbers, fixed)
 
 
-def _line_starts(function: Function, variant: Variant, line: Value) -> dict[str, Address]:
+def _line_starts(function: LlvmFunction, variant: Variant, line: Vector) -> dict[str, Address]:
     shares = {store.name for store in variant.group.column_sums}
     starts = {n: function.array(n, dtype) for n, dtype in variant.dtypes if n not in shares}
     for loop in (f"line{k}" for k in reversed(range(variant.line_loops))):
@@ -58,7 +58,7 @@ def _line_starts(function: Function, variant: Variant, line: Value) -> dict[str,
     return starts
 
 
-def _slot(slab: Slab, level: int, line: Value, part: Value) -> Address:
+def _slot(slab: Slab, level: int, line: Vector, part: Vector) -> Address:
     """Where one part leaves this slab's totals of one stage."""
     word = slab.function.word
     index = (line * word("slabs") + divmod(slab.start, word("slab"))[0]) * word("parts") + part
@@ -66,7 +66,9 @@ def _slot(slab: Slab, level: int, line: Value, part: Value) -> Address:
     return slab.function.array(PARTIALS, "float64") + word("partials", level) + index * width
 
 
-def _write_slab(slab: Slab, variant: Variant, line: Value, part: Value, first_slab: Value) -> None:
+def _write_slab(
+    slab: Slab, variant: Variant, line: Vector, part: Vector, first_slab: Vector
+) -> None:
     function, group, word = slab.function, slab.group, slab.function.word
     for level in range(group.sweeps):
         with function.when(word("sweeps", level)):

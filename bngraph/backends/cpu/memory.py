@@ -18,7 +18,7 @@ from bngraph.backends.cpu.values import (
     VOID,
     WORD,
     Type,
-    Value,
+    Vector,
     call,
     constant,
 )
@@ -43,38 +43,38 @@ class Address:
         self.builder, self.raw, self.dtype = builder, raw, dtype
         self.element, self.item_bytes = STORED_AS[dtype], ITEM_BYTES[dtype]
 
-    def __add__(self, elements: Value | int) -> Address:
-        index = elements.raw if isinstance(elements, Value) else WORD(elements)
+    def __add__(self, elements: Vector | int) -> Address:
+        index = elements.raw if isinstance(elements, Vector) else WORD(elements)
         moved = self.builder.gep(self.raw, [index], source_etype=self.element)
         return Address(self.builder, moved, self.dtype)
 
-    def number(self) -> Value:
-        return Value(self.builder, self.builder.ptrtoint(self.raw, WORD))
+    def number(self) -> Vector:
+        return Vector(self.builder, self.builder.ptrtoint(self.raw, WORD))
 
-    def stored(self, width: int = 0) -> Value:
+    def stored(self, width: int = 0) -> Vector:
         """What lies there, as it is stored."""
         kind = ir.VectorType(self.element, width) if width else self.element
-        return Value(self.builder, self.builder.load(self.raw, align=1, typ=kind))
+        return Vector(self.builder, self.builder.load(self.raw, align=1, typ=kind))
 
-    def load(self, width: int) -> Value:
+    def load(self, width: int) -> Vector:
         return _decoded(self.stored(width), self.dtype)
 
-    def gather(self, offsets: Sequence[Value]) -> Value:
+    def gather(self, offsets: Sequence[Vector]) -> Vector:
         vector = constant(self.builder, 0, self.element, len(offsets))
         for lane, offset in enumerate(offsets):
             vector = vector.with_lane(lane, (self + offset).stored())
         return _decoded(vector, self.dtype)
 
-    def store(self, value: Value) -> None:
+    def store(self, value: Vector) -> None:
         self.builder.store(_encoded(value, self.dtype).raw, self.raw, align=1)
 
-    def stream(self, value: Value) -> None:
+    def stream(self, value: Vector) -> None:
         """Stores past the caches. From `STREAM_ALIGNMENT` bytes up, it must be so aligned."""
         alignment = STREAM_ALIGNMENT if value.width * self.item_bytes >= STREAM_ALIGNMENT else 1
         store = self.builder.store(_encoded(value, self.dtype).raw, self.raw, align=alignment)
         store.set_metadata("nontemporal", self.builder.module.add_metadata([INT(1)]))
 
-    def scatter(self, value: Value, offsets: Sequence[Value]) -> None:
+    def scatter(self, value: Vector, offsets: Sequence[Vector]) -> None:
         """Where lanes share an offset, the first one's value stays."""
         vector = _encoded(value, self.dtype)
         for lane, offset in reversed(list(enumerate(offsets))):
@@ -85,13 +85,13 @@ class Address:
         call(self.builder, "llvm.prefetch.p0", VOID, self.raw, INT(0), INT(2), INT(1))
 
 
-def _decoded(stored: Value, dtype: str) -> Value:
+def _decoded(stored: Vector, dtype: str) -> Vector:
     if dtype == "bfloat16":
         return (stored.to(INT) << 16).bits_as(FLOAT)
     return stored.to({"float16": FLOAT, "bool": TRUTH}.get(dtype, stored.element))
 
 
-def _encoded(value: Value, dtype: str) -> Value:
+def _encoded(value: Vector, dtype: str) -> Vector:
     if dtype == "bfloat16":
         single = value.to(FLOAT)
         bits = single.bits_as(INT)

@@ -7,15 +7,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from bngraph.backends.cpu.host import Host
-from bngraph.backends.cpu.layout import Layout, Loop, element_arrays, layout_of
+from bngraph.backends.cpu.layout import LoopNest, NestLevel, element_arrays, layout_of
 from bngraph.backends.cpu.memory import STREAM_ALIGNMENT
 from bngraph.backends.cpu.slab import CELL_LANES, PARTIALS, Variant, slab_capacity
-from bngraph.backends.cpu.tiling import Tiling, ceil_div, tiling_of
+from bngraph.backends.cpu.tiling import CpuTiling, ceil_div, tiling_of
 from bngraph.graph.node import walk
 from bngraph.schedule.arrays import Call, Storage, dense_storage, dims_of
 from bngraph.schedule.fusion import Fusions, fuse
 from bngraph.schedule.groups import Group, Schedule
-from bngraph.schedule.traffic import Traffic
+from bngraph.schedule.traffic import ByteCounts
 
 Words: TypeAlias = dict[Any, float]
 
@@ -31,7 +31,7 @@ _PREFETCH_BYTES = 8 << 10
 _STREAM_BYTES, _SHORTEST_STREAM_BYTES = 8 << 20, 512
 
 
-class Launch(NamedTuple):
+class CpuLaunch(NamedTuple):
     tasks: int
     # About how many bytes it moves, which decides whether threads are worth waking.
     nbytes: int
@@ -40,13 +40,13 @@ class Launch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class CpuKernel:
     variant: Variant
-    layout: Layout
-    tiling: Tiling
-    launches: tuple[Launch, ...]
+    layout: LoopNest
+    tiling: CpuTiling
+    launches: tuple[CpuLaunch, ...]
     # An array counts again in each sweep that cannot find it in a cache.
-    traffic: Traffic
+    traffic: ByteCounts
 
     @property
     def kind(self) -> str:
@@ -58,7 +58,7 @@ class CpuPlan:
     call: Call
     host: Host
     schedule: Schedule
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[CpuKernel, ...]
     # The bytes of each array that lives only for the call.
     workspace: Mapping[str, int]
 
@@ -111,7 +111,7 @@ class _Planner:
                 dims.sort(key=lambda dim: -abs(lead.strides.get(dim, 0)))
                 self.storage[store.name] = dense_storage(dims, self.lengths, "float64")
 
-    def kernel(self, group: Group, layout: Layout, period: int) -> Kernel:
+    def kernel(self, group: Group, layout: LoopNest, period: int) -> CpuKernel:
         large = [n for node, n in group.loads.items() if node.axes == group.domain]
         large = [n for n in large if n in group.readers] or element_arrays(group)
         element_bytes = sum(self.storage[name].item_bytes for name in large) or 1
@@ -143,7 +143,7 @@ class _Planner:
         slab_bytes = nbytes * tiling.slab // (layout.line_count * layout.cells)
         stays = tiling.parts == 1 and slab_bytes <= self.host.shared_cache_bytes // 4
         sweeps = {n: len(group.readers[n]) for n in large if n in group.readers and not stays}
-        traffic = Traffic(
+        traffic = ByteCounts(
             {
                 n: self.nbytes(n) * sweeps.get(n, 1)
                 for n in group.loads.values()
@@ -151,9 +151,9 @@ class _Planner:
             },
             {store.name: self.nbytes(store.name) for store in group.stores},
         )
-        return Kernel(variant, layout, tiling, launches, traffic)
+        return CpuKernel(variant, layout, tiling, launches, traffic)
 
-    def loop_words(self, layout: Layout, tiling: Tiling) -> Words:
+    def loop_words(self, layout: LoopNest, tiling: CpuTiling) -> Words:
         loops = {"outer": layout.outer, "inner": layout.inner, **_element_loops(layout)}
         loops |= {f"line{k}": loop for k, loop in enumerate(layout.lines)}
         chunks = ceil_div(layout.cells, tiling.chunk)
@@ -174,7 +174,7 @@ class _Planner:
             words["piece", key], words["pieces", key] = extent, ceil_div(loops[key].length, extent)
         return words
 
-    def place_shares(self, group: Group, layout: Layout, tiling: Tiling) -> Words:
+    def place_shares(self, group: Group, layout: LoopNest, tiling: CpuTiling) -> Words:
         """Each chunk has a dense array of column sums; across cells, one for each lane."""
         if not group.column_sums:
             return {}
@@ -198,7 +198,7 @@ class _Planner:
                 words["stride", key, store.name] = storage.strides[(loop.dims or [(axis, 1)])[-1]]
         return words
 
-    def hints(self, group: Group, layout: Layout, tiling: Tiling) -> Words:
+    def hints(self, group: Group, layout: LoopNest, tiling: CpuTiling) -> Words:
         """How far ahead each sweep prefetches, and whether results bypass the cache."""
         words: Words = {}
         for name, levels in group.readers.items():
@@ -220,7 +220,7 @@ class _Planner:
             )
         return words
 
-    def has_long_stretches(self, name: str, layout: Layout, tiling: Tiling) -> bool:
+    def has_long_stretches(self, name: str, layout: LoopNest, tiling: CpuTiling) -> bool:
         """Whether a result is written in whole cache lines, with few scalar steps between."""
         slab, item = min(tiling.slab, layout.cells), self.storage[name].item_bytes
         if layout.across:
@@ -234,15 +234,15 @@ class _Planner:
     def launches(
         self,
         group: Group,
-        layout: Layout,
-        tiling: Tiling,
+        layout: LoopNest,
+        tiling: CpuTiling,
         nbytes: int,
         words: Words,
-    ) -> Iterator[Launch]:
+    ) -> Iterator[CpuLaunch]:
         owners, levels, stages = int(words["owners",]), range(group.sweeps), len(group.stages)
         if tiling.parts == 1 or not stages:
             steps = {(step, level): 1 for level in levels for step in ("sweeps", "settles")}
-            yield Launch(owners * tiling.parts, nbytes, {**words, **steps, ("finishes",): 1})
+            yield CpuLaunch(owners * tiling.parts, nbytes, {**words, **steps, ("finishes",): 1})
             return
         pitch = words["pitch",] = ceil_div(tiling.slab, CELL_LANES) * CELL_LANES
         slots, end = layout.line_count * int(words["slabs",]) * tiling.parts, 0
@@ -256,14 +256,14 @@ class _Planner:
             known["leaves", level] = 1
             # Going back over the parts begins with those that are still in the cache.
             sweep = {("sweeps", level): 1, ("backwards",): level % 2}
-            yield Launch(owners * tiling.parts, nbytes, {**known, **sweep})
+            yield CpuLaunch(owners * tiling.parts, nbytes, {**known, **sweep})
             if level < stages:
                 merge = {("gathers", level): tiling.parts, ("settles", level): 1}
-                yield Launch(
+                yield CpuLaunch(
                     owners, 8 * end, {**known, **merge, ("finishes",): level == stages - 1}
                 )
 
 
-def _element_loops(layout: Layout) -> dict[str, Loop]:
+def _element_loops(layout: LoopNest) -> dict[str, NestLevel]:
     planes = {f"plane{k}": loop for k, loop in enumerate(layout.planes)}
     return {**planes, "rows": layout.rows, "run": layout.run}

@@ -11,7 +11,7 @@ from typing import Any
 from bngraph.backends.cpu import jit
 from bngraph.backends.cpu.host import Host, this_host
 from bngraph.backends.cpu.kernel import kernel_text
-from bngraph.backends.cpu.plan import CpuPlan, Kernel, Launch, plan_cpu
+from bngraph.backends.cpu.plan import CpuKernel, CpuLaunch, CpuPlan, plan_cpu
 from bngraph.backends.cpu.slab import Variant
 from bngraph.backends.cpu.threads import launcher
 from bngraph.backends.interface import Library, Runner
@@ -40,7 +40,7 @@ def _compiled(variant: Variant, host: Host) -> int:
 
 
 class _Step:
-    def __init__(self, kernel: Kernel, launch: Launch, host: Host, tensors: bool) -> None:
+    def __init__(self, kernel: CpuKernel, launch: CpuLaunch, host: Host, tensors: bool) -> None:
         text, address = kernel_text(kernel.variant), _compiled(kernel.variant, host)
         self.run = launcher(address, launch.tasks, launch.nbytes, tensors)
         self.pack = struct.Struct("Q" * len(text.arrays) + "d" * len(text.numbers)).pack

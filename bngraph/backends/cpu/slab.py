@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from bngraph.backends.cpu.arithmetic import INSTRUCTIONS, Arithmetic
-from bngraph.backends.cpu.function import Function, Variable
-from bngraph.backends.cpu.layout import Access
+from bngraph.backends.cpu.function import LlvmFunction, Register
+from bngraph.backends.cpu.layout import Addressing
 from bngraph.backends.cpu.memory import Address
-from bngraph.backends.cpu.values import DOUBLE, Type, Value
+from bngraph.backends.cpu.values import DOUBLE, Type, Vector
 from bngraph.graph.node import Node, walk
 from bngraph.graph.primitives import REDUCTIONS
 from bngraph.schedule.arrays import Storage
@@ -35,7 +35,7 @@ class Variant:
     plane_loops: int
     # Of every array. A load that has none is a Python number.
     dtypes: tuple[tuple[str, str], ...]
-    access: tuple[tuple[str, Access], ...]
+    access: tuple[tuple[str, Addressing], ...]
 
     @cached_property
     def precision(self) -> Precision:
@@ -54,7 +54,7 @@ def identity(accumulator: Accumulator) -> float:
     return float("nan") if accumulator.op == "pivot" else REDUCTIONS[accumulator.op].identity
 
 
-def combined(accumulator: Accumulator, left: Value, right: Value) -> Value:
+def combined(accumulator: Accumulator, left: Vector, right: Vector) -> Vector:
     return INSTRUCTIONS[REDUCTIONS[accumulator.op].combine](left, right)
 
 
@@ -63,11 +63,11 @@ class Slab:
 
     def __init__(
         self,
-        function: Function,
+        function: LlvmFunction,
         group: Group,
         arrays: Mapping[str, Address],
-        start: Value,
-        count: Value,
+        start: Vector,
+        count: Vector,
     ) -> None:
         self.function, self.group, self.arrays = function, group, arrays
         self.start, self.count = start, count
@@ -83,7 +83,7 @@ class Slab:
     def _number_cells(self) -> None:
         """The lanes past the last cell repeat it, so that they read no further."""
         function, period = self.function, self.function.word("length", "inner")
-        outer, inner = (Variable(function, each) for each in divmod(self.start, period))
+        outer, inner = (Register(function, each) for each in divmod(self.start, period))
         with function.loop(0, self.count + (CELL_LANES - 1)) as cell:
             (self._outer + cell).store(outer.get())
             (self._inner + cell).store(inner.get())
@@ -92,7 +92,7 @@ class Slab:
             outer.set(outer.get() + wraps.to(cell.element))
             inner.set(wraps.select(0, following))
 
-    def cells(self, roots: Sequence[Node]) -> Iterator[tuple[Value, list[Value]]]:
+    def cells(self, roots: Sequence[Node]) -> Iterator[tuple[Vector, list[Vector]]]:
         """A loop over vectors of cells, with the values of `roots` in each."""
         function = self.function
         with function.loop(0, self.count, CELL_LANES) as at:
@@ -101,7 +101,7 @@ class Slab:
                 for lane in range(CELL_LANES)
             ]
 
-            def given(node: Node, _: Type) -> Value:
+            def given(node: Node, _: Type) -> Vector:
                 if node in self.totals:
                     return (self.totals[node] + at).load(CELL_LANES)
                 if node.op == "size":
@@ -114,7 +114,7 @@ class Slab:
             leaves = {node for node in walk(roots) if node.op in ("input", "size")}
             yield at, Arithmetic(function, CELL_LANES, leaves, given).values(roots)
 
-    def _offsets(self, name: str) -> list[Value]:
+    def _offsets(self, name: str) -> list[Vector]:
         coarse, fine = (self.function.word("stride", loop, name) for loop in ("outer", "inner"))
         return [outer * coarse + inner * fine for outer, inner in self._indices]
 
@@ -130,7 +130,7 @@ class Slab:
                 empty = self.function.constant(identity(each), DOUBLE, CELL_LANES)
                 (self.totals[each.total] + at).store(empty)
 
-    def exchange(self, level: int, slot: Callable[[Value], Address], part: Value) -> None:
+    def exchange(self, level: int, slot: Callable[[Vector], Address], part: Vector) -> None:
         """Merges the parts' totals that the launch asks for, and leaves its own if it is to."""
         function, stage = self.function, self.group.stages[level]
         own = [self.totals[each.total] for each in stage.accumulators]
@@ -152,7 +152,7 @@ class Slab:
             for k, total in enumerate(own):
                 (slot(part) + pitch * k + at).store((total + at).load(CELL_LANES))
 
-    def _merged(self, step: Stage | Round, left: list[Value], right: list[Value]) -> list[Value]:
+    def _merged(self, step: Stage | Round, left: list[Vector], right: list[Vector]) -> list[Vector]:
         if isinstance(step, Round):
             return list(map(combined, step.accumulators, left, right))
         parts = {part_total("left", at): value for at, value in enumerate(left)}
@@ -171,7 +171,7 @@ class Slab:
         function, period = self.function, self.function.word("length", "inner")
         own = [self.totals[each.total] for each in step.accumulators]
         with function.loop(0, self.count, period) as first:
-            running = [Variable(function, (total + first).load(1)) for total in own]
+            running = [Register(function, (total + first).load(1)) for total in own]
             with function.loop(first + 1, first + period) as cell:
                 left, right = [each.get() for each in running], [(t + cell).load(1) for t in own]
                 for variable, both in zip(running, self._merged(step, left, right), strict=True):

@@ -9,11 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 from bngraph.backends.cpu.elements import ElementArithmetic, low_part, wide_terms
-from bngraph.backends.cpu.function import Variable
+from bngraph.backends.cpu.function import Register
 from bngraph.backends.cpu.layout import element_arrays
 from bngraph.backends.cpu.memory import STREAM_ALIGNMENT, Address
 from bngraph.backends.cpu.slab import CELL_LANES, Slab, Variant, combined, identity
-from bngraph.backends.cpu.values import DOUBLE, FLOAT, TRUTH, Type, Value
+from bngraph.backends.cpu.values import DOUBLE, FLOAT, TRUTH, Type, Vector
 from bngraph.graph.node import ONE, Node
 from bngraph.schedule.precision import Part
 from bngraph.schedule.stages import Accumulator
@@ -23,21 +23,21 @@ class Place(NamedTuple):
     """Where each array's element lies, and the index of its cell in the slab."""
 
     arrays: Mapping[str, Address]
-    cell: Value
+    cell: Vector
 
 
-class Piece(NamedTuple):
+class SweepPiece(NamedTuple):
     start: Place
-    rows: Value
-    run: Value
+    rows: Vector
+    run: Vector
 
 
-def _holds_nan(slot: Address) -> Value:
+def _holds_nan(slot: Address) -> Vector:
     return slot.stored().is_nan()
 
 
 class Sweep:
-    def __init__(self, slab: Slab, variant: Variant, level: int, first_slab: Value) -> None:
+    def __init__(self, slab: Slab, variant: Variant, level: int, first_slab: Vector) -> None:
         self.slab, self.variant, self.level, self.first_slab = slab, variant, level, first_slab
         self.function, self.group = slab.function, slab.group
         group, self.access = slab.group, dict(variant.access)
@@ -54,12 +54,12 @@ class Sweep:
         self.widths = (4, 1) if strided else (variant.lanes, 4, 1)
         self.vector_loop = "inner" if variant.across else "run"
 
-    def write(self, part: Value) -> None:
+    def write(self, part: Vector) -> None:
         function = self.function
         publishing = function.gap()
         if self.accumulators:
             self.slab.reset(self.accumulators)
-        lacking = Variable(function, function.constant(1, TRUTH))
+        lacking = Register(function, function.constant(1, TRUTH))
         for piece in self._pieces(part):
             if self.group.pivots[self.level]:
                 with function.when(lacking.get()):
@@ -75,7 +75,7 @@ class Sweep:
         with publishing():
             self._publish()
 
-    def _moved(self, place: Place, loop: str, steps: Value) -> Place:
+    def _moved(self, place: Place, loop: str, steps: Vector) -> Place:
         arrays = dict(place.arrays)
         for name in arrays:
             # A column's sums are the same for all cells; across them, a vector has one to a lane.
@@ -88,7 +88,7 @@ class Sweep:
                 arrays[name] += steps
         return Place(arrays, place.cell + steps if loop == "inner" else place.cell)
 
-    def _pieces(self, part: Value) -> Iterator[Piece]:
+    def _pieces(self, part: Vector) -> Iterator[SweepPiece]:
         function, word = self.function, self.function.word
         names = [*self.names, *(store.name for store in self.columns)]
         line = Place({name: self.slab.arrays[name] for name in names}, function.constant(0))
@@ -104,21 +104,21 @@ class Sweep:
             for loop in (f"plane{k}" for k in reversed(range(self.variant.plane_loops))):
                 index, position = divmod(index, word("length", loop))
                 place = self._moved(place, loop, position)
-            yield Piece(place, extents[1], extents[0])
+            yield SweepPiece(place, extents[1], extents[0])
 
-    def _steps(self, place: Place, loop: str, count: Value) -> Iterator[Place]:
+    def _steps(self, place: Place, loop: str, count: Vector) -> Iterator[Place]:
         with self.function.loop(0, count) as index:
             yield self._moved(place, loop, index)
 
-    def _vectors(self, place: Place, start: Value, stop: Value) -> Iterator[tuple[Place, int]]:
+    def _vectors(self, place: Place, start: Vector, stop: Vector) -> Iterator[tuple[Place, int]]:
         for index, width in self.function.vectors(start, stop, self.widths):
             yield self._moved(place, self.vector_loop, index), width
 
-    def _per_cell(self, values: Address, place: Place, width: int) -> Value:
+    def _per_cell(self, values: Address, place: Place, width: int) -> Vector:
         at = values + place.cell
         return at.load(width) if self.variant.across else at.load(1).spread(width)
 
-    def _field(self, node: Node, part: Part, place: Place, width: int) -> Value:
+    def _field(self, node: Node, part: Part, place: Place, width: int) -> Vector:
         if (node, part) not in self.fields:
             self.fields[node, part] = self.slab.scratch("float64" if part == "whole" else "float32")
         return self._per_cell(self.fields[node, part], place, width)
@@ -130,12 +130,12 @@ class Sweep:
                 for ((_, part), field), value in zip(self.fields.items(), values, strict=True):
                     (field + at).store(low_part(value.to(DOUBLE)) if part == "low" else value)
 
-    def _lane_offsets(self, name: str, width: int) -> list[Value]:
+    def _lane_offsets(self, name: str, width: int) -> list[Vector]:
         stride = self.function.word("stride", self.vector_loop, name)
         return [stride * lane for lane in range(width)]
 
     def _arithmetic(self, place: Place, width: int) -> ElementArithmetic:
-        def given(node: Node, element: Type) -> Value:
+        def given(node: Node, element: Type) -> Vector:
             if node in self.coefficients:
                 return self._field(node, "whole" if element is DOUBLE else "high", place, width)
             if node not in self.loads:
@@ -146,7 +146,7 @@ class Sweep:
                 return at.gather(self._lane_offsets(name, width))
             return at.load(width) if access == "dense" else at.load(1).spread(width)
 
-        def low(node: Node) -> Value | None:
+        def low(node: Node) -> Vector | None:
             return self._field(node, "low", place, width) if node in self.coefficients else None
 
         leaves = {*self.coefficients, *self.loads, *self.group.pivots[self.level]}
@@ -154,7 +154,7 @@ class Sweep:
             self.function, width, leaves, given, low, self.variant, self.level, self.wide
         )
 
-    def _find_pivots(self, piece: Piece, lacking: Variable) -> None:
+    def _find_pivots(self, piece: SweepPiece, lacking: Register) -> None:
         """A cell's pivot is its first value where the gate holds."""
         function = self.function
         lacking.set(function.constant(0, TRUTH))
@@ -182,7 +182,7 @@ class Sweep:
                     found = slot.load(CELL_LANES)
                     slot.store(found.is_nan().select(0, found))
 
-    def _clear_columns(self, piece: Piece) -> None:
+    def _clear_columns(self, piece: SweepPiece) -> None:
         count = piece.run * self.variant.lanes if self.variant.across else piece.run
         for row in self._steps(piece.start, "rows", piece.rows):
             for index, width in self.function.vectors(
@@ -192,7 +192,7 @@ class Sweep:
                     share = row.arrays[store.name] + index
                     share.store(self.function.constant(0, share.element, width))
 
-    def _accumulate(self, piece: Piece) -> None:
+    def _accumulate(self, piece: SweepPiece) -> None:
         zero = self.function.constant(0)
         if self.variant.across:
             for cells, width in self._vectors(piece.start, zero, self.slab.count):
@@ -209,18 +209,18 @@ class Sweep:
                         self._visit(place, width, running)
                 self._add_up(running, piece, cell, 1)
 
-    def _running(self, width: int) -> dict[Accumulator, Variable]:
+    def _running(self, width: int) -> dict[Accumulator, Register]:
         running = {}
         for each in self.accumulators:
             if each.op != "pivot" and not (each.op == "sum" and each.term is ONE):
                 narrow = each.op in ("sum", "max") and each.term not in self.wide
                 element = FLOAT if narrow and not self.variant.precision.double else DOUBLE
                 empty = self.function.constant(identity(each), element, width)
-                running[each] = Variable(self.function, empty)
+                running[each] = Register(self.function, empty)
         return running
 
     def _add_up(
-        self, running: Mapping[Accumulator, Variable], piece: Piece, place: Place, width: int
+        self, running: Mapping[Accumulator, Register], piece: SweepPiece, place: Place, width: int
     ) -> None:
         for each in (each for each in self.accumulators if each.op != "pivot"):
             if each in running:
@@ -233,7 +233,7 @@ class Sweep:
             total = self.slab.totals[each.total] + place.cell
             total.store(combined(each, total.load(width), value))
 
-    def _only_store(self, piece: Piece) -> None:
+    def _only_store(self, piece: SweepPiece) -> None:
         across, count = self.variant.across, self.slab.count
         for row in self._steps(piece.start, "rows", piece.rows):
             for line in self._steps(row, *(("run", piece.run) if across else ("inner", count))):
@@ -250,7 +250,7 @@ class Sweep:
         dense = all(self.access[name] == "dense" for name in sizes) and len(self.widths) > 2
         return [name for name in sizes if dense and sizes[name] == max(sizes.values())]
 
-    def _alignment(self, place: Place, length: Value) -> tuple[Value, Value]:
+    def _alignment(self, place: Place, length: Vector) -> tuple[Vector, Vector]:
         """How many elements come before the first aligned vector, and whether to stream."""
         arrays = [place.arrays[name] for name in self._streamed()]
         if not arrays:
@@ -266,8 +266,8 @@ class Sweep:
         self,
         place: Place,
         width: int,
-        running: Mapping[Accumulator, Variable],
-        streams: Value | None = None,
+        running: Mapping[Accumulator, Register],
+        streams: Vector | None = None,
     ) -> None:
         function, arithmetic = self.function, self._arithmetic(place, width)
         if width == self.variant.lanes:

@@ -7,7 +7,7 @@ A task is a *chunk* of a line's slabs, and a *part* of their elements. A part is
 from dataclasses import dataclass
 
 from bngraph.backends.cpu.host import Host
-from bngraph.backends.cpu.layout import Layout
+from bngraph.backends.cpu.layout import LoopNest
 
 # The most terms that one float32 lane adds before float64 takes over.
 _TERMS = 64
@@ -33,7 +33,7 @@ def _evenly(count: int, most: int, multiple: int = 1) -> int:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class CpuTiling:
     # In cells.
     slab: int
     chunk: int
@@ -47,8 +47,8 @@ class Tiling:
 
 
 def tiling_of(
-    layout: Layout, host: Host, element_bytes: int, capacity: int, period: int, columns: bool
-) -> Tiling:
+    layout: LoopNest, host: Host, element_bytes: int, capacity: int, period: int, columns: bool
+) -> CpuTiling:
     """A slab holds at most `capacity` cells, and a multiple of `period`."""
     cell_bytes = layout.cell_elements * element_bytes
     cells = layout.cells * layout.line_count
@@ -84,4 +84,4 @@ def tiling_of(
         wanted = min(ceil_div(_ENOUGH_TASKS, tasks), ceil_div(nbytes, _SMALL_TASK_BYTES))
         wanted = max(wanted, nbytes // _TASK_BYTES)
         parts = max(min(wanted + wanted % 2, layout.cell_elements // _FEWEST_PER_PART, pieces), 1)
-    return Tiling(slab, chunk, piece_rows, piece_run, pieces, parts, resident and parts == 1)
+    return CpuTiling(slab, chunk, piece_rows, piece_run, pieces, parts, resident and parts == 1)

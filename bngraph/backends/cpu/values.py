@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 Type: TypeAlias = Any
-Operand: TypeAlias = "Value | float"
+VectorLike: TypeAlias = "Vector | float"
 
 TRUTH, BYTE, SHORT, INT, WORD = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 HALF, FLOAT, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
@@ -28,10 +28,10 @@ def call(builder: Any, name: str, result: Type, *arguments: Any) -> Any:
     return builder.call(function, arguments)
 
 
-def constant(builder: Any, number: float, element: Type, width: int = 0) -> Value:
+def constant(builder: Any, number: float, element: Type, width: int = 0) -> Vector:
     """A width of 0 makes a scalar."""
     plain = float(number) if element in _FLOAT_BITS else int(number)
-    return Value(builder, _literal(repr(plain), element, width))
+    return Vector(builder, _literal(repr(plain), element, width))
 
 
 @lru_cache(maxsize=1024)
@@ -43,7 +43,7 @@ def _literal(text: str, element: Type, width: int) -> Any:
     return ir.VectorType(element, width)([scalar] * width) if width else scalar
 
 
-class Value:
+class Vector:
     """Nothing is reordered or contracted, so a lane's result is the same at any width."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
@@ -56,101 +56,101 @@ class Value:
     def floating(self) -> bool:
         return self.element in _FLOAT_BITS
 
-    def like(self, other: Operand) -> Value:
-        if isinstance(other, Value):
+    def like(self, other: VectorLike) -> Vector:
+        if isinstance(other, Vector):
             return other
         return constant(self.builder, other, self.element, self.width)
 
-    def _emit(self, instruction: str, *operands: Any) -> Value:
-        return Value(self.builder, getattr(self.builder, instruction)(*operands))
+    def _emit(self, instruction: str, *operands: Any) -> Vector:
+        return Vector(self.builder, getattr(self.builder, instruction)(*operands))
 
-    def _with(self, instruction: str, other: Operand) -> Value:
+    def _with(self, instruction: str, other: VectorLike) -> Vector:
         return self._emit("f" * self.floating + instruction, self.raw, self.like(other).raw)
 
-    def __add__(self, other: Operand) -> Value:
+    def __add__(self, other: VectorLike) -> Vector:
         return self._with("add", other)
 
-    def __sub__(self, other: Operand) -> Value:
+    def __sub__(self, other: VectorLike) -> Vector:
         return self._with("sub", other)
 
-    def __mul__(self, other: Operand) -> Value:
+    def __mul__(self, other: VectorLike) -> Vector:
         return self._with("mul", other)
 
-    def __truediv__(self, other: Operand) -> Value:
+    def __truediv__(self, other: VectorLike) -> Vector:
         return self._with("div", other)
 
-    def __rsub__(self, other: float) -> Value:
+    def __rsub__(self, other: float) -> Vector:
         return self.like(other) - self
 
-    def __rtruediv__(self, other: float) -> Value:
+    def __rtruediv__(self, other: float) -> Vector:
         return self.like(other) / self
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Vector:
         return self._emit("fneg" if self.floating else "neg", self.raw)
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> Vector:
         return self.intrinsic("fabs")
 
-    def __divmod__(self, other: Operand) -> tuple[Value, Value]:
+    def __divmod__(self, other: VectorLike) -> tuple[Vector, Vector]:
         """Of integers that are not negative."""
         return self._with("udiv", other), self._with("urem", other)
 
-    def __and__(self, other: Operand) -> Value:
+    def __and__(self, other: VectorLike) -> Vector:
         return self._with("and_", other)
 
-    def __or__(self, other: Operand) -> Value:
+    def __or__(self, other: VectorLike) -> Vector:
         return self._with("or_", other)
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Vector:
         return self._with("xor", -1)
 
-    def __lshift__(self, other: Operand) -> Value:
+    def __lshift__(self, other: VectorLike) -> Vector:
         return self._with("shl", other)
 
-    def __rshift__(self, other: Operand) -> Value:
+    def __rshift__(self, other: VectorLike) -> Vector:
         return self._with("ashr", other)
 
-    def compare(self, sign: str, other: Operand) -> Value:
+    def compare(self, sign: str, other: VectorLike) -> Vector:
         """As in C, only `!=` holds of a NaN."""
         ordering = "fcmp_unordered" if sign == "!=" else "fcmp_ordered"
         instruction = ordering if self.floating else "icmp_signed"
         return self._emit(instruction, sign, self.raw, self.like(other).raw)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: VectorLike) -> Vector:
         return self.compare("<", other)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: VectorLike) -> Vector:
         return self.compare(">", other)
 
-    def is_nan(self) -> Value:
+    def is_nan(self) -> Vector:
         return self.compare("!=", self)
 
-    def select(self, chosen: Operand, other: Operand) -> Value:
-        model = chosen if isinstance(chosen, Value) else other
-        assert isinstance(model, Value)
+    def select(self, chosen: VectorLike, other: VectorLike) -> Vector:
+        model = chosen if isinstance(chosen, Vector) else other
+        assert isinstance(model, Vector)
         return self._emit("select", self.raw, model.like(chosen).raw, model.like(other).raw)
 
-    def at_most(self, bound: Operand) -> Value:
+    def at_most(self, bound: VectorLike) -> Vector:
         """A NaN stays one."""
         return (self > bound).select(bound, self)
 
-    def at_least(self, bound: Operand) -> Value:
+    def at_least(self, bound: VectorLike) -> Vector:
         return (self < bound).select(bound, self)
 
-    def intrinsic(self, name: str, *others: Operand) -> Value:
+    def intrinsic(self, name: str, *others: VectorLike) -> Vector:
         suffix = f"v{self.width}" * bool(self.width) + self.element.intrinsic_name
         operands = [self.raw, *(self.like(other).raw for other in others)]
         raw = call(self.builder, f"llvm.{name}.{suffix}", self.raw.type, *operands)
-        return Value(self.builder, raw)
+        return Vector(self.builder, raw)
 
-    def times_plus(self, factor: Operand, addend: Operand) -> Value:
+    def times_plus(self, factor: VectorLike, addend: VectorLike) -> Vector:
         """Rounded once, where the processor has such an instruction."""
         return self.intrinsic("fmuladd", factor, addend)
 
     def _shaped(self, element: Type) -> Type:
         return ir.VectorType(element, self.width) if self.width else element
 
-    def to(self, element: Type) -> Value:
+    def to(self, element: Type) -> Vector:
         """The same number in another type."""
         if element == self.element:
             return self
@@ -164,30 +164,30 @@ class Value:
             instruction = "fptosi" if self.floating else "zext" if wider else "trunc"
         return self._emit(instruction, self.raw, self._shaped(element))
 
-    def bits_as(self, element: Type) -> Value:
+    def bits_as(self, element: Type) -> Vector:
         return self._emit("bitcast", self.raw, self._shaped(element))
 
-    def any(self) -> Value:
+    def any(self) -> Vector:
         return self._emit("bitcast", self.raw, ir.IntType(self.width)).to(TRUTH)
 
-    def lane(self, index: Value | int) -> Value:
-        position = index.raw if isinstance(index, Value) else WORD(index)
+    def lane(self, index: Vector | int) -> Vector:
+        position = index.raw if isinstance(index, Vector) else WORD(index)
         return self._emit("extract_element", self.raw, position)
 
-    def with_lane(self, index: Value | int, scalar: Value) -> Value:
-        position = index.raw if isinstance(index, Value) else WORD(index)
+    def with_lane(self, index: Vector | int, scalar: Vector) -> Vector:
+        position = index.raw if isinstance(index, Vector) else WORD(index)
         return self._emit("insert_element", self.raw, scalar.raw, position)
 
-    def lanes(self, indices: Sequence[int], beyond: float = 0) -> Value:
+    def lanes(self, indices: Sequence[int], beyond: float = 0) -> Vector:
         """Those lanes, in that order. An index equal to the width picks `beyond`."""
         order = ir.VectorType(INT, len(indices))(list(indices))
         return self._emit("shuffle_vector", self.raw, self.like(beyond).raw, order)
 
-    def spread(self, width: int) -> Value:
+    def spread(self, width: int) -> Vector:
         """A scalar, or a vector's first lane, in every lane."""
         one = self if self.width else constant(self.builder, 0, self.element, 1).with_lane(0, self)
         return one if one.width == width == 1 else one.lanes([0] * width)
 
-    def padded(self, width: int, filling: float) -> Value:
+    def padded(self, width: int, filling: float) -> Vector:
         indices = [min(index, self.width) for index in range(width)]
         return self if width == self.width else self.lanes(indices, filling)

@@ -5,9 +5,9 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bngraph.backends.cuda.expressions import Kind, Names, Value, braces
+from bngraph.backends.cuda.expressions import CudaValue, Kind, Names, braces
 from bngraph.backends.cuda.planner.geometry import Extent
-from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.backends.cuda.planner.tiling import WARP, folded_rows, parked_threads
 from bngraph.graph.node import Node
@@ -61,7 +61,7 @@ def element_kind(storage: Storage) -> Kind:
 class Arguments:
     """Gains a field whenever the code generator asks for a value."""
 
-    def __init__(self, plan: Plan, launch: Launch) -> None:
+    def __init__(self, plan: Plan, launch: PlannedLaunch) -> None:
         self.plan, self.launch = plan, launch
         self.index_bits = 64 if launch.geometry.wide_index else 32
         self._names = Names()
@@ -86,17 +86,17 @@ class Arguments:
         """The type that holds one vector's worth of an array."""
         return "bn::" + _ACCESS[self.launch.geometry.access[name]].format(self.element(name))
 
-    def number(self, name: str) -> Value:
+    def number(self, name: str) -> CudaValue:
         if name not in self._numbers:
             self._numbers[name] = self._names.new(name)
-        return Value(f"args.{self._numbers[name]}", "double")
+        return CudaValue(f"args.{self._numbers[name]}", "double")
 
-    def size(self, node: Node) -> Value:
+    def size(self, node: Node) -> CudaValue:
         if node not in self._sizes:
             name = self._names.new(self.launch.group.labels.get(node, "size"))
             count = math.prod(math.prod(self.plan.lengths[axis]) for axis in node.attr)
             self._sizes[node] = self._constant("double", name, struct.pack("d", count))
-        return Value(self._sizes[node], "double")
+        return CudaValue(self._sizes[node], "double")
 
     def offsets(self, name: str) -> str:
         """A function from a place to the array's offset. Arrays with equal strides share one."""
@@ -167,7 +167,7 @@ def _words(values: Sequence[int]) -> bytes:
     return struct.pack(f"{len(values)}Q", *(value % 2**64 for value in values))
 
 
-def _tiling_words(launch: Launch) -> list[int]:
+def _tiling_words(launch: PlannedLaunch) -> list[int]:
     """In the order of `bn::Tiling`."""
     geometry, tiling, shape = launch.geometry, launch.tiling, launch.tiling.shape
     team_bits = min(WARP, shape.threads // shape.slab_cells).bit_length() - 1

@@ -7,9 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bngraph.backends.cuda.arguments import COUNTERS, Arguments, Packing, element_kind
-from bngraph.backends.cuda.expressions import Kind, Names, Printer, Value, braces, plain_name, truth
+from bngraph.backends.cuda.expressions import (
+    CudaValue,
+    Kind,
+    Names,
+    Printer,
+    braces,
+    plain_name,
+    truth,
+)
 from bngraph.backends.cuda.planner.geometry import repeat_marker
-from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.backends.cuda.sweep_source import PART_KINDS, SweepSource, parking_source
 from bngraph.backends.interface import Source
@@ -37,7 +45,7 @@ def skeleton() -> str:
     return "\n".join(Path(__file__).with_name(name).read_text("utf-8") for name in _SKELETON_FILES)
 
 
-def kernel_source(plan: Plan, launch: Launch) -> KernelSource:
+def kernel_source(plan: Plan, launch: PlannedLaunch) -> KernelSource:
     """The text depends on dtypes and on the pattern of strides, and never on a size."""
     writer = _KernelWriter(plan, launch)
     text = "\n".join(writer.lines()) + "\n"
@@ -47,13 +55,13 @@ def kernel_source(plan: Plan, launch: Launch) -> KernelSource:
 
 
 class _KernelWriter:
-    def __init__(self, plan: Plan, launch: Launch) -> None:
+    def __init__(self, plan: Plan, launch: PlannedLaunch) -> None:
         self.plan, self.launch, self.group = plan, launch, launch.group
         self.args = Arguments(plan, launch)
         self.sweeps = [SweepSource(self.args, level) for level in range(self.group.sweeps)]
         self.names = Names()
         # What a cell's owner holds for the whole tile: inputs, and the results of small reductions.
-        self.held: dict[Node, Value] = {}
+        self.held: dict[Node, CudaValue] = {}
         self.totals = {
             each.total: (sweep, at)
             for sweep in self.sweeps
@@ -151,8 +159,8 @@ class _KernelWriter:
                 loads.append(f"{value.text} = bn::widen({element});")
         return [*declarations, *braces(f"if (tile.{who}())", loads)] if loads else []
 
-    def _hold(self, node: Node, name: str, kind: Kind) -> Value:
-        self.held[node] = Value(self.names.new(name), kind)
+    def _hold(self, node: Node, name: str, kind: Kind) -> CudaValue:
+        self.held[node] = CudaValue(self.names.new(name), kind)
         return self.held[node]
 
     def _cell_offset(self, name: str) -> str:
@@ -234,13 +242,13 @@ class _KernelWriter:
 
     def _printer(self, roots: Sequence[Node]) -> Printer:
         """For per-cell arithmetic, in double. It first fetches the totals that `roots` read."""
-        leaves: dict[Node, Value] = {}
+        leaves: dict[Node, CudaValue] = {}
         fetched: dict[SweepSource, str] = {}
         for node in walk(roots):
             if node in self.totals:
                 sweep, at = self.totals[node]
                 name = fetched.setdefault(sweep, f"totals{sweep.level}")
-                leaves[node] = Value(f"{name}[{at}]", sweep.real)
+                leaves[node] = CudaValue(f"{name}[{at}]", sweep.real)
             elif node.op == "size":
                 leaves[node] = self.args.size(node)
             elif node.op == "input":

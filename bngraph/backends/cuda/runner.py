@@ -6,7 +6,7 @@ from typing import Any
 
 from bngraph.backends.cuda.arguments import COUNTERS
 from bngraph.backends.cuda.kernel_source import KernelSource, kernel_source
-from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.plan import Plan, plan_call
 from bngraph.backends.cuda.planner.tiling import ceil_to
 from bngraph.backends.interface import Gpu, Kernel, Library
@@ -19,7 +19,7 @@ _WORKSPACE_ALIGNMENT = 128
 class _Step:
     """One launch, with all that does not change from call to call worked out."""
 
-    def __init__(self, launch: Launch, source: KernelSource, kernel: Kernel) -> None:
+    def __init__(self, launch: PlannedLaunch, source: KernelSource, kernel: Kernel) -> None:
         tiling = launch.tiling
         self.kernel, self.packing, self.barrier = kernel, source.packing, tiling.barrier
         self.grid = tiling.blocks, tiling.shape.threads, tiling.shared_bytes

@@ -29,7 +29,7 @@ _FUSING_FLAGS = ("-mfma", "-ffp-contract=fast", "-fexpensive-optimizations")
 _KERNELS_PER_COMPILE = 48
 
 
-class Entry(ctypes.Structure):
+class EntryPoint(ctypes.Structure):
     _fields_ = (
         ("run", ctypes.c_void_p),
         ("argument_bytes", ctypes.c_uint),
@@ -38,7 +38,7 @@ class Entry(ctypes.Structure):
     )
 
 
-_entries: dict[Source, Entry] = {}
+_entries: dict[Source, EntryPoint] = {}
 _libraries: dict[str, ctypes.CDLL] = {}
 
 
@@ -57,7 +57,7 @@ def prewarm(sources: Iterable[Source]) -> None:
         # A kernel's entry on disk names the library that it was built into.
         home = disk.read(_kernel_key(source))
         if library := home and _cached(home.decode()):
-            _entries[source] = Entry.in_dll(library, f"{source.name}_entry")
+            _entries[source] = EntryPoint.in_dll(library, f"{source.name}_entry")
         else:
             unbuilt.append(source)
     for batch in _batches(unbuilt):
@@ -66,10 +66,10 @@ def prewarm(sources: Iterable[Source]) -> None:
         library = _build(key, text, _kernel_flags(), ", ".join(each.name for each in batch))
         for source in batch:
             disk.write(_kernel_key(source), key.encode())
-            _entries[source] = Entry.in_dll(library, f"{source.name}_entry")
+            _entries[source] = EntryPoint.in_dll(library, f"{source.name}_entry")
 
 
-def entry(source: Source) -> Entry:
+def entry(source: Source) -> EntryPoint:
     prewarm([source])
     return _entries[source]
 

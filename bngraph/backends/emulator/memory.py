@@ -24,7 +24,7 @@ class Traffic(NamedTuple):
     stored: int
 
 
-class Record(ctypes.Structure):
+class AccessRecord(ctypes.Structure):
     """The runtime's `Array`."""
 
     _fields_ = tuple(
@@ -37,13 +37,13 @@ class Allocation:
 
     def __init__(self, size: int, misalignment: int) -> None:
         allocate = runtime().allocate
-        allocate.restype = ctypes.POINTER(Record)
+        allocate.restype = ctypes.POINTER(AccessRecord)
         found = allocate(ctypes.c_size_t(min(size, 1 << 62)), ctypes.c_size_t(misalignment))
         if not found:
             raise MemoryError
         weakref.finalize(self, runtime().release, found).atexit = False
         self.size = size
-        self.record: Record = found.contents
+        self.record: AccessRecord = found.contents
         self.__array_interface__ = {
             "version": 3,
             "shape": (size,),

@@ -13,8 +13,7 @@ from bngraph.checker.audit import probes
 from bngraph.checker.audit.findings import Audit, Check, Fault, findings_of
 from bngraph.checker.audit.frameworks import Engine, Flags, Framework, framework_named
 from bngraph.checker.diagnosis.lookalikes import matches
-from bngraph.checker.reference import rule_references
-from bngraph.checker.samples import Sample
+from bngraph.checker.reference import Sample, rule_references
 from bngraph.frontends.axes import from_dims, to_dims
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import ZERO, input_node

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bngraph.checker.audit import probes
-from bngraph.checker.audit.frameworks import Probe
+from bngraph.checker.audit.frameworks import AuditProbe
 from bngraph.checker.report import Record
 from bngraph.support.clauses import shortest_clauses
 
@@ -16,7 +16,7 @@ from bngraph.support.clauses import shortest_clauses
 class Check:
     """One call of a probe. `facts` describe it, and tell apart the calls that fail."""
 
-    probe: Probe
+    probe: AuditProbe
     arguments: Mapping[str, Any]
 
     @property

@@ -9,7 +9,7 @@ from bngraph.checker.audit import probes
 from bngraph.errors import BackendError, OptionError
 from bngraph.graph.definition import Rule
 
-Probe: TypeAlias = Callable[..., dict[str, Any]]
+AuditProbe: TypeAlias = Callable[..., dict[str, Any]]
 Flags: TypeAlias = Mapping[str, bool]
 
 
@@ -18,8 +18,8 @@ class Engine:
     """One implementation. `methods` are the ways in which it takes a second derivative."""
 
     name: str
-    gradients: Probe
-    second_derivative: Probe | None = None
+    gradients: AuditProbe
+    second_derivative: AuditProbe | None = None
     methods: Sequence[str] = ()
     # cuDNN keeps the unbiased variance, whatever the framework does elsewhere.
     own_running_var: bool = False

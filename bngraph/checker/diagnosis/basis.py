@@ -12,8 +12,8 @@ import numpy as np
 import sympy
 
 from bngraph.checker.assumptions import count_clamps
-from bngraph.checker.diagnosis.vocabulary import Polynomial, Symbol, Vocabulary, powers, terms
-from bngraph.checker.samples import Sample
+from bngraph.checker.diagnosis.vocabulary import Expanded, Symbol, Vocabulary, powers, terms
+from bngraph.checker.reference import Sample
 from bngraph.frontends.axes import exact
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import ONE, ZERO, Axes, Node, apply, rebuild, size, sum_over, walk
@@ -28,21 +28,21 @@ class TooLargeError(Exception):
     """The expansion would be too long to read, or to finish."""
 
 
-class Basis(Vocabulary):
+class TermBasis(Vocabulary):
     def __init__(self, probe: Sample) -> None:
         super().__init__(probe.reference)
         self.sizes = probe.sizes
         # What a symbol is the sum of; and what it equals, if it carries a root or a division.
-        self.sums: dict[Symbol, tuple[Polynomial, Axes]] = {}
-        self.bases: dict[Symbol, Polynomial] = {}
+        self.sums: dict[Symbol, tuple[Expanded, Axes]] = {}
+        self.bases: dict[Symbol, Expanded] = {}
         self.origins: dict[Symbol, Node] = {}
         # The sums of forward values that turned out to be 0 or 1.
         self.identities: dict[Node, Node] = {}
         self._values, self._budget = probe.by_node, _BUDGET
         self._symbols: dict[object, Symbol] = {}
-        self._expanded: dict[Node, Polynomial] = {}
-        self._settled: dict[Node, Polynomial] = {}
-        self._solved: dict[Symbol, Polynomial] = {}
+        self._expanded: dict[Node, Expanded] = {}
+        self._settled: dict[Node, Expanded] = {}
+        self._solved: dict[Symbol, Expanded] = {}
         self._entered: list[Node] = []
         self._own = walk([*self.reference.forward, *self.reference.gradients.values()])
         self._landmarks = [n for n in self._own if n.boolean or n in self.reference.labels]
@@ -59,7 +59,7 @@ class Basis(Vocabulary):
             first, second = 1.0 * self.value(left), 1.0 * self.value(right)
             return bool((np.abs(first - second) <= 1e-10 * (1 + np.abs(second))).all())
 
-    def has_cotangent(self, polynomial: Polynomial) -> bool:
+    def has_cotangent(self, polynomial: Expanded) -> bool:
         nodes = walk(self.nodes[symbol] for symbol in polynomial.free_symbols)
         return not self._cotangents.isdisjoint(nodes)
 
@@ -120,7 +120,7 @@ class Basis(Vocabulary):
                 self._settled[node], self._expanded = new, {}
                 return
 
-    def replaced(self, polynomial: Polynomial, replacements: dict[Symbol, Any]) -> Polynomial:
+    def replaced(self, polynomial: Expanded, replacements: dict[Symbol, Any]) -> Expanded:
         return sympy.expand(polynomial.xreplace(replacements))
 
     def _symbol(self, key: object, node: Node) -> Symbol:
@@ -129,11 +129,11 @@ class Basis(Vocabulary):
             self.nodes[self._symbols[key]] = node
         return self._symbols[key]
 
-    def _atom(self, node: Node) -> Polynomial:
+    def _atom(self, node: Node) -> Expanded:
         symbol = self._symbol(node, node)
         return self._solved.get(symbol, symbol)
 
-    def __call__(self, root: Node) -> Polynomial:
+    def __call__(self, root: Node) -> Expanded:
         known = self._expanded | self._settled
         self._entered.append(root)
         try:
@@ -144,7 +144,7 @@ class Basis(Vocabulary):
             self._entered.pop()
         return self._expanded[root]
 
-    def _expand(self, node: Node) -> Polynomial:
+    def _expand(self, node: Node) -> Expanded:
         if node.op == "const":
             return sympy.Rational(node.attr)
         if node.op == "size":
@@ -161,7 +161,7 @@ class Basis(Vocabulary):
                     return 1 - self(landmark)
         return self._combine(node, [self._expanded[arg] for arg in node.args])
 
-    def _combine(self, node: Node, operands: list[Polynomial]) -> Polynomial:
+    def _combine(self, node: Node, operands: list[Expanded]) -> Expanded:
         op = node.op
         if op in ("add", "sub", "neg"):
             return getattr(operator, op)(*operands)
@@ -184,18 +184,18 @@ class Basis(Vocabulary):
         own = node in self._own or not node.args
         return self._atom(node if own else rebuild(node, map(self.node, operands)))
 
-    def times(self, left: Polynomial, right: Polynomial) -> Polynomial:
+    def times(self, left: Expanded, right: Expanded) -> Expanded:
         products = [a * b for a in sympy.Add.make_args(left) for b in sympy.Add.make_args(right)]
         self._budget -= len(products)
         if len(products) > _MOST_TERMS or self._budget < 0:
             raise TooLargeError
         return sympy.Add(*map(self._with_plain_gates, products))
 
-    def _with_plain_gates(self, term: Polynomial) -> Polynomial:
+    def _with_plain_gates(self, term: Expanded) -> Expanded:
         gates = {s**e: s for s, e in powers(term).items() if e > 1 and self.nodes[s].boolean}
         return term.xreplace(gates) if gates else term
 
-    def _inverse(self, node: Node) -> Polynomial:
+    def _inverse(self, node: Node) -> Expanded:
         """Factor by factor, so that `1 / (std + eps)**2` keeps its base."""
         if node.op == "mul":
             return self.times(*map(self._inverse, node.args))
@@ -203,7 +203,7 @@ class Basis(Vocabulary):
             return self._power(self(node.args[0]), -self(node.args[1]), node)
         return self._power(self(node), sympy.Integer(-1), node)
 
-    def _power(self, operand: Polynomial, exponent: Any, origin: Node) -> Polynomial:
+    def _power(self, operand: Expanded, exponent: Any, origin: Node) -> Expanded:
         if operand == 0 or abs(exponent) > 16:
             raise TooLargeError
         if exponent.is_Integer and exponent >= 0:
@@ -215,7 +215,7 @@ class Basis(Vocabulary):
         self.origins.setdefault(base, origin)
         return base**exponent
 
-    def _total(self, term: Polynomial, axes: Axes) -> Polynomial:
+    def _total(self, term: Expanded, axes: Axes) -> Expanded:
         inside = {s: e for s, e in powers(term).items() if self.nodes[s].axes & axes}
         body = sympy.Mul(*(symbol**exponent for symbol, exponent in inside.items()))
         present = axes & self.node(body).axes

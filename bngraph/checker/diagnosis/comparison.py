@@ -7,10 +7,10 @@ from typing import Any
 import sympy
 
 from bngraph.autodiff.reverse import vjp
-from bngraph.checker.diagnosis.basis import Basis
+from bngraph.checker.diagnosis.basis import TermBasis
 from bngraph.checker.diagnosis.counts import count_faults, count_fraction
 from bngraph.checker.diagnosis.spreads import compare_spreads, spreads, wrong_axes
-from bngraph.checker.diagnosis.vocabulary import Polynomial, Symbol, powers, terms
+from bngraph.checker.diagnosis.vocabulary import Expanded, Symbol, powers, terms
 from bngraph.frontends.traces import Site
 from bngraph.graph.node import Node, apply, substitute
 
@@ -21,7 +21,7 @@ _UNLIKE = 5
 _TERM_NAMES = {"mean": "mean", "mu": "mean", "var": "variance", "variance": "variance"}
 
 
-def differences(basis: Basis, got: Polynomial, of: str, sites: Mapping[Node, Site]) -> str:
+def differences(basis: TermBasis, got: Expanded, of: str, sites: Mapping[Node, Site]) -> str:
     want, found = basis(basis.reference.gradients[of]), []
     right = spreads(basis, want)
     for foreign in (symbol for symbol in spreads(basis, got) if symbol not in right):
@@ -44,22 +44,22 @@ def differences(basis: Basis, got: Polynomial, of: str, sites: Mapping[Node, Sit
 class _Terms:
     """A term is a key, which is a product of data, and a coefficient, a function of the counts."""
 
-    def __init__(self, basis: Basis, of: str) -> None:
+    def __init__(self, basis: TermBasis, of: str) -> None:
         self.basis, self.of = basis, of
 
-    def _collected(self, polynomial: Polynomial) -> dict[Polynomial, Polynomial]:
-        collected: dict[Polynomial, Polynomial] = {}
+    def _collected(self, polynomial: Expanded) -> dict[Expanded, Expanded]:
+        collected: dict[Expanded, Expanded] = {}
         for term in terms(polynomial):
             data = {s: e for s, e in powers(term).items() if not self.basis.is_count(s)}
             key = sympy.Mul(*(symbol**exponent for symbol, exponent in data.items()))
             collected[key] = collected.get(key, 0) + term / key
         return {key: c for key, c in collected.items() if count_fraction(self.basis, c)[0] != 0}
 
-    def differences(self, got: Polynomial, want: Polynomial) -> Iterator[str]:
+    def differences(self, got: Expanded, want: Expanded) -> Iterator[str]:
         theirs, ours = self._collected(got), self._collected(want)
         missing, extra = [k for k in ours if k not in theirs], [k for k in theirs if k not in ours]
         pairs = {key: key for key in ours if key in theirs} | self._pair(missing, extra)
-        faults: dict[str, list[Polynomial]] = {}
+        faults: dict[str, list[Expanded]] = {}
         for key, other in pairs.items():
             if fault := self._fault(other, theirs[other], key, ours[key]):
                 faults.setdefault(fault, []).append(key)
@@ -71,13 +71,13 @@ class _Terms:
         for key in (key for key in extra if key not in pairs.values()):
             yield f"extra term: {self.basis.show(sympy.expand(key * theirs[key]))}"
 
-    def _term(self, key: Polynomial, coefficient: Polynomial) -> str:
+    def _term(self, key: Expanded, coefficient: Expanded) -> str:
         shown, path = self.basis.show(sympy.expand(key * coefficient)), self._path(key)
         if path in _TERM_NAMES:
             return f"the {_TERM_NAMES[path]} term {shown}"
         return f"the term {shown}, which comes through {path}" if path else shown
 
-    def _path(self, key: Polynomial) -> str | None:
+    def _path(self, key: Expanded) -> str | None:
         """The statistic that would have to be a constant for the term to go away."""
         reference = self.basis.reference
         for statistic in reference.statistics:
@@ -91,16 +91,16 @@ class _Terms:
                 return reference.labels[statistic]
         return None
 
-    def _pair(self, missing: list[Polynomial], extra: list[Polynomial]) -> dict[Any, Any]:
+    def _pair(self, missing: list[Expanded], extra: list[Expanded]) -> dict[Any, Any]:
         """Matches each missing term with the extra one that is most like it."""
-        pairs: dict[Polynomial, Polynomial] = {}
+        pairs: dict[Expanded, Expanded] = {}
         scored = [(self._distance(other / key), key, other) for key in missing for other in extra]
         for distance, key, other in sorted(scored, key=lambda entry: entry[0]):
             if distance < _UNLIKE and key not in pairs and other not in pairs.values():
                 pairs[key] = other
         return pairs
 
-    def _distance(self, ratio: Polynomial) -> float:
+    def _distance(self, ratio: Expanded) -> float:
         basis = self.basis
         upstream = {s: e for s, e in powers(ratio).items() if basis.has_cotangent(s)}
         plain = [symbol for symbol in powers(ratio) if symbol not in upstream]
@@ -112,7 +112,7 @@ class _Terms:
         first, second = (basis.sums[symbol][0] for symbol in upstream)
         return 1 + len(plain) + full + len(powers(first / second)) / 2
 
-    def _fault(self, other: Polynomial, theirs: Any, key: Polynomial, ours: Any) -> str:
+    def _fault(self, other: Expanded, theirs: Any, key: Expanded, ours: Any) -> str:
         basis, ratio = self.basis, powers(other / key)
         sums = sorted(filter(basis.has_cotangent, ratio), key=ratio.__getitem__)
         parts = [

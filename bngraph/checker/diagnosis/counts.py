@@ -4,18 +4,18 @@ from typing import Any
 
 import sympy
 
-from bngraph.checker.diagnosis.basis import Basis
-from bngraph.checker.diagnosis.vocabulary import Polynomial, powers, terms
+from bngraph.checker.diagnosis.basis import TermBasis
+from bngraph.checker.diagnosis.vocabulary import Expanded, powers, terms
 
 
-def count_fraction(basis: Basis, ratio: Any) -> tuple[Polynomial, Polynomial]:
+def count_fraction(basis: TermBasis, ratio: Any) -> tuple[Expanded, Expanded]:
     """The numerator and the denominator of a ratio of counts, in lowest terms."""
     spelled = ratio.xreplace({s: basis.bases[s] for s in ratio.free_symbols if s in basis.bases})
     above, below = sympy.fraction(sympy.cancel(spelled))
     return above, below
 
 
-def count_text(basis: Basis, count: Polynomial) -> str:
+def count_text(basis: TermBasis, count: Expanded) -> str:
     ordered = sorted(terms(sympy.expand(count)), key=lambda term: term.could_extract_minus_sign())
     signed = (
         f" {'-' if term.could_extract_minus_sign() else '+'} {_product_text(basis, term)}"
@@ -24,7 +24,7 @@ def count_text(basis: Basis, count: Polynomial) -> str:
     return "".join(signed).removeprefix(" + ").strip()
 
 
-def _product_text(basis: Basis, term: Polynomial) -> str:
+def _product_text(basis: TermBasis, term: Expanded) -> str:
     axes, parts = basis.reference.axes, []
     for symbol, exponent in powers(term).items():
         node = basis.nodes[symbol]
@@ -35,7 +35,7 @@ def _product_text(basis: Basis, term: Polynomial) -> str:
     return "*".join([str(number)] * (number != 1 or not parts) + [t for _, t in sorted(parts)])
 
 
-def count_faults(basis: Basis, theirs: Any, ours: Any) -> list[str]:
+def count_faults(basis: TermBasis, theirs: Any, ours: Any) -> list[str]:
     """How one term's coefficient differs from the right one."""
     above, below = count_fraction(basis, theirs / ours)
     number, rest = sympy.factor(above / below).as_independent(*basis.nodes, as_Add=False)
@@ -47,7 +47,7 @@ def count_faults(basis: Basis, theirs: Any, ours: Any) -> list[str]:
     return faults
 
 
-def _divisors(basis: Basis, theirs: Any, ours: Any) -> str:
+def _divisors(basis: TermBasis, theirs: Any, ours: Any) -> str:
     (own_top, own), (top, right) = count_fraction(basis, theirs), count_fraction(basis, ours)
     if own_top != top:
         above, below = count_fraction(basis, theirs / ours)

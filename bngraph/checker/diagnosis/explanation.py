@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from bngraph.autodiff.naming import Namer
+from bngraph.autodiff.naming import FormulaNamer
 from bngraph.checker.assumptions import untied
 from bngraph.checker.diagnosis import lookalikes
-from bngraph.checker.diagnosis.basis import Basis, TooLargeError
+from bngraph.checker.diagnosis.basis import TermBasis, TooLargeError
 from bngraph.checker.diagnosis.comparison import differences
 from bngraph.checker.diagnosis.identities import identities
 from bngraph.checker.proof import Proof, conditions_of
@@ -35,10 +35,10 @@ class Explanation:
         self.probe = max(finite or [first], key=lambda probe: sum(map(probe.differs, probe.excess)))
 
     @cached_property
-    def _basis(self) -> Basis:
+    def _basis(self) -> TermBasis:
         if self.reference.untraced:
             raise TooLargeError
-        return Basis(self.probe.sample)
+        return TermBasis(self.probe.sample)
 
     def _gives(self, node: Node, of: str, closeness: float = lookalikes.CLOSE) -> bool:
         value = self.probe.sample.evaluate([node])[0]
@@ -123,7 +123,7 @@ class Explanation:
                 provided = f"  # provided that {' and '.join(conditions)}" * bool(conditions)
                 return f"d{of} = {reference.show(short)}{provided}"
         results = {f"d{of}": reference.gradients[of]}
-        labels = Namer(reference.labels, reference.values).name_shared((), results)
+        labels = FormulaNamer(reference.labels, reference.values).name_shared((), results)
         return "\n".join(
             f"{name} = {definition(node, labels, reference.axes)}"
             for name, node in assignments(results, labels, reference.labels)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from bngraph.autodiff.reverse import vjp
-from bngraph.checker.diagnosis.basis import Basis
-from bngraph.checker.samples import Sample
+from bngraph.checker.diagnosis.basis import TermBasis
+from bngraph.checker.reference import Sample
 from bngraph.frontends.axes import signed_terms
 from bngraph.frontends.traces import Traced
 from bngraph.graph.node import ONE, ZERO, Node, walk
@@ -13,7 +13,7 @@ from bngraph.prover import Prover
 
 def identities(probe: Sample, traced: Traced, of: str, prover: Prover) -> Iterator[str]:
     """A sample suggests each of them, and it is given only once it is proved."""
-    reference, basis = probe.reference, Basis(probe)
+    reference, basis = probe.reference, TermBasis(probe)
 
     def is_zero(node: Node) -> bool:
         return basis.coincide(node, ZERO) and prover.is_zero(node)

@@ -8,11 +8,11 @@ from contextlib import suppress
 import numpy as np
 import sympy
 
-from bngraph.checker.diagnosis.basis import Basis, TooLargeError
-from bngraph.checker.diagnosis.vocabulary import Polynomial, terms
+from bngraph.checker.diagnosis.basis import TermBasis, TooLargeError
+from bngraph.checker.diagnosis.vocabulary import Expanded, terms
 from bngraph.checker.formula import Reader, derived_names
-from bngraph.checker.reference import Reference
-from bngraph.checker.samples import Sample, is_eps_like
+from bngraph.checker.reference import Reference, Sample
+from bngraph.checker.samples import is_eps_like
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import ZERO, Node, apply, const, size, substitute, walk
 
@@ -68,11 +68,11 @@ def _transplanted(probe: Sample, source: Reference, target: Reference, of: str) 
     }
     yield substitute([source.gradients[of]], swaps)[0]
     with suppress(TooLargeError):
-        basis = Basis(Sample(source, probe.sizes, probe.values))
+        basis = TermBasis(Sample(source, probe.sizes, probe.values))
         yield substitute([basis.node(basis(source.gradients[of]))], swaps)[0]
 
 
-def wrong_operand(basis: Basis, graph: Node, of: str) -> str:
+def wrong_operand(basis: TermBasis, graph: Node, of: str) -> str:
     """Whether one named value, put in the place of another, makes the function right."""
     reference = basis.reference
     named = {name: Reader(reference, {}).expression(name) for name in derived_names(reference)}
@@ -89,7 +89,7 @@ def wrong_operand(basis: Basis, graph: Node, of: str) -> str:
     return ""
 
 
-def other_statistics(basis: Basis, of: str) -> Iterator[tuple[str, Node]]:
+def other_statistics(basis: TermBasis, of: str) -> Iterator[tuple[str, Node]]:
     """The right formula, on a spread that was computed in one of the usual wrong ways."""
     reference = basis.reference
     right, count = basis.node(basis(reference.gradients[of])), size(reference.statistic_axes)
@@ -112,7 +112,7 @@ def other_statistics(basis: Basis, of: str) -> Iterator[tuple[str, Node]]:
             yield from ((text, substitute([right], {node: v})[0]) for text, v in variants.items())
 
 
-def fitted(basis: Basis, actual: Array, of: str) -> Polynomial | None:
+def fitted(basis: TermBasis, actual: Array, of: str) -> Expanded | None:
     """The right terms with other coefficients, or one factor more or less, if that is `actual`."""
     reference = basis.reference
     parts = terms(basis(reference.gradients[of]))
@@ -133,7 +133,7 @@ def fitted(basis: Basis, actual: Array, of: str) -> Polynomial | None:
     return None
 
 
-def _recognised(weight: float, basis: Basis) -> Polynomial:
+def _recognised(weight: float, basis: TermBasis) -> Expanded:
     """A weight as a small number, or as the ratio of counts that it is at these sizes."""
     axes = basis.reference.statistic_axes
     subsets = [size(c) for n in range(len(axes) + 1) for c in itertools.combinations(axes, n)]

@@ -5,15 +5,15 @@ from typing import Any
 
 import sympy
 
-from bngraph.checker.diagnosis.basis import Basis
+from bngraph.checker.diagnosis.basis import TermBasis
 from bngraph.checker.diagnosis.counts import count_fraction, count_text
-from bngraph.checker.diagnosis.vocabulary import Polynomial, Symbol, powers, terms
+from bngraph.checker.diagnosis.vocabulary import Expanded, Symbol, powers, terms
 from bngraph.graph.node import walk
 
 _HALF = sympy.Rational(1, 2)
 
 
-def spreads(basis: Basis, polynomial: Polynomial) -> list[Symbol]:
+def spreads(basis: TermBasis, polynomial: Expanded) -> list[Symbol]:
     """The data that a polynomial takes a root of, and the sums of terms that it divides by."""
     found = (
         symbol
@@ -24,7 +24,7 @@ def spreads(basis: Basis, polynomial: Polynomial) -> list[Symbol]:
     return sorted(set(found), key=lambda symbol: (symbol not in basis.bases, symbol.name))
 
 
-def wrong_axes(basis: Basis, foreign: Symbol) -> str:
+def wrong_axes(basis: TermBasis, foreign: Symbol) -> str:
     """Whether a spread holds sums over axes that none of the forward's statistics has."""
     reference = basis.reference
     inside = (basis.bases.get(foreign) or foreign).free_symbols
@@ -37,7 +37,7 @@ def wrong_axes(basis: Basis, foreign: Symbol) -> str:
     return f"wrong axes: its statistics are taken over {theirs!r}, and the rule's over {ours!r}"
 
 
-def compare_spreads(basis: Basis, foreign: Symbol, right: Symbol) -> tuple[str, Any]:
+def compare_spreads(basis: TermBasis, foreign: Symbol, right: Symbol) -> tuple[str, Any]:
     """How `foreign` differs from `right`, and the power of `right` that it stands for."""
     theirs, ours = basis.bases.get(foreign, foreign), basis.bases.get(right, right)
     own_rooted, rooted = (_is_deviation(_split(basis, each)[0]) for each in (theirs, ours))
@@ -50,18 +50,18 @@ def compare_spreads(basis: Basis, foreign: Symbol, right: Symbol) -> tuple[str, 
     return f"{causes}: it uses {used} where the rule has {wanted}", right**exponent
 
 
-def _is_deviation(spread: Polynomial) -> bool:
+def _is_deviation(spread: Expanded) -> bool:
     """Whether the root has been taken already, as it has where eps is added outside it."""
     return any(not power.is_Integer for term in terms(spread) for power in powers(term).values())
 
 
-def _split(basis: Basis, polynomial: Polynomial) -> tuple[Polynomial, Polynomial]:
+def _split(basis: TermBasis, polynomial: Expanded) -> tuple[Expanded, Expanded]:
     """The terms that hold data, and the others: eps."""
     data = [t for t in terms(polynomial) if any(node.axes for node in walk([basis.node(t)]))]
     return sympy.Add(*data), polynomial - sympy.Add(*data)
 
 
-def _causes(basis: Basis, theirs: Polynomial, ours: Polynomial, exponent: Any) -> Iterator[str]:
+def _causes(basis: TermBasis, theirs: Expanded, ours: Expanded, exponent: Any) -> Iterator[str]:
     (own_spread, own_eps), (spread, eps) = _split(basis, theirs), _split(basis, ours)
     name = basis.show(eps) if eps.is_Symbol else "eps"
     if exponent != 1:

@@ -8,19 +8,19 @@ import sympy
 from bngraph.checker.reference import Reference
 from bngraph.graph.node import ONE, ZERO, Node, apply, const, size, walk
 
-Polynomial: TypeAlias = Any
+Expanded: TypeAlias = Any
 Symbol: TypeAlias = Any
 
 
-def terms(polynomial: Polynomial) -> list[Polynomial]:
+def terms(polynomial: Expanded) -> list[Expanded]:
     return [] if polynomial == 0 else sorted(sympy.Add.make_args(polynomial), key=_reading_order)
 
 
-def _reading_order(term: Polynomial) -> tuple[int, str]:
+def _reading_order(term: Expanded) -> tuple[int, str]:
     return len(powers(term)), str(sorted(symbol.name for symbol in powers(term)))
 
 
-def powers(term: Polynomial) -> dict[Symbol, Any]:
+def powers(term: Expanded) -> dict[Symbol, Any]:
     pairs = (factor.as_base_exp() for factor in sympy.Mul.make_args(term))
     return dict(sorted(((b, e) for b, e in pairs if b.is_Symbol), key=lambda pair: pair[0].name))
 
@@ -32,10 +32,10 @@ class Vocabulary:
         # A named value that is a power of a symbol, as `inv_std` is of `var + eps`.
         self.roots: dict[Symbol, tuple[Node, Any]] = {}
 
-    def show(self, polynomial: Polynomial) -> str:
+    def show(self, polynomial: Expanded) -> str:
         return self.reference.show(self.node(polynomial))
 
-    def node(self, polynomial: Polynomial) -> Node:
+    def node(self, polynomial: Expanded) -> Node:
         """The graph of a polynomial, arranged to read well."""
         total = ZERO
         for term in sorted(terms(polynomial), key=self._place):
@@ -45,7 +45,7 @@ class Vocabulary:
                 total = -self._product(-term) if total is ZERO else total - self._product(-term)
         return total
 
-    def factored(self, polynomial: Polynomial) -> Node:
+    def factored(self, polynomial: Expanded) -> Node:
         """Like `node`, with the factors that all terms share taken out."""
         every = [powers(term) for term in terms(polynomial)]
         if len(every) < 2:
@@ -54,11 +54,11 @@ class Vocabulary:
         common = sympy.Mul(*(s ** min((own[s] for own in every), key=abs) for s in shared))
         return self.node(common) * self.node(sympy.expand(polynomial / common))
 
-    def _place(self, term: Polynomial) -> tuple[bool, bool]:
+    def _place(self, term: Expanded) -> tuple[bool, bool]:
         scalar = not any(self.nodes[symbol].axes for symbol in powers(term))
         return term.could_extract_minus_sign(), scalar
 
-    def _product(self, term: Polynomial) -> Node:
+    def _product(self, term: Expanded) -> Node:
         factors = _with_means(dict(self._factor(*pair) for pair in powers(term).items()))
         rational, root = term.as_independent(*term.free_symbols, as_Add=False)[0].as_coeff_Mul()
         above = const(Fraction(rational.p, rational.q)) * (ONE if root == 1 else const(float(root)))

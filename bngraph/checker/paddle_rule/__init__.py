@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bngraph.checker.paddle_rule.cases import Case, make_cases
+from bngraph.checker.paddle_rule.cases import PaddleCase, make_cases
 from bngraph.checker.paddle_rule.findings import Findings
 from bngraph.checker.paddle_rule.library import Unit, build
 from bngraph.checker.paddle_rule.matching import match_function
 from bngraph.checker.paddle_rule.source import find_function
-from bngraph.checker.paddle_rule.worker import Call, run_calls
+from bngraph.checker.paddle_rule.worker import WorkerCall, run_calls
 from bngraph.checker.report import Report
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
@@ -51,6 +51,6 @@ def verify_paddle_rule(
     return Findings(match, cases, outcomes).report(subject)
 
 
-def _call(case: Case, outputs: tuple[str, ...]) -> Call:
+def _call(case: PaddleCase, outputs: tuple[str, ...]) -> WorkerCall:
     wanted = [name in case.wanted for name in outputs]
     return list(case.tensors.values()), [*case.attributes.values(), *wanted], case.route

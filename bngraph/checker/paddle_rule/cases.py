@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from bngraph.checker.paddle_rule.library import Attribute, Route
+from bngraph.checker.paddle_rule.library import AttributeValue, Route
 from bngraph.checker.paddle_rule.matching import Match
-from bngraph.checker.paddle_rule.placements import Placement, placements
+from bngraph.checker.paddle_rule.placements import PaddleShapes, placements
 from bngraph.errors import OptionError, ShapeError
 from bngraph.graph.binding import Binding
 from bngraph.graph.evaluation import Array, evaluate
 from bngraph.graph.node import Node
+from bngraph.graph.samples import random_values
+from bngraph.graph.slicing import counted_axis
 from bngraph.targets.frame import pattern_of
 from bngraph.targets.paddle.schema.attributes import LISTS
 from bngraph.targets.paddle.schema.builtin import FLAT_TENSORS
@@ -27,12 +29,12 @@ _MOST_OUTPUTS_IN_FULL = 4
 
 
 @dataclass(frozen=True)
-class Case:
+class PaddleCase:
     """Names are the entry's. `varied` has the attributes that differ from case to case."""
 
     tensors: Mapping[str, Array | None]
-    attributes: Mapping[str, Attribute]
-    varied: Mapping[str, Attribute]
+    attributes: Mapping[str, AttributeValue]
+    varied: Mapping[str, AttributeValue]
     shape: tuple[int, ...]
     absent: tuple[str, ...]
     expected: Mapping[str, Array]
@@ -40,7 +42,7 @@ class Case:
     route: Route = "eager"
 
 
-def make_cases(match: Match, options: Mapping[str, Any], with_programs: bool) -> list[Case]:
+def make_cases(match: Match, options: Mapping[str, Any], with_programs: bool) -> list[PaddleCase]:
     cases = [
         replace(sample, wanted=wanted)
         for sample in _samples(match, options)
@@ -59,7 +61,7 @@ def make_cases(match: Match, options: Mapping[str, Any], with_programs: bool) ->
     return cases + [replace(case, route=route) for route in routes for case in chosen]
 
 
-def _samples(match: Match, options: Mapping[str, Any]) -> Iterator[Case]:
+def _samples(match: Match, options: Mapping[str, Any]) -> Iterator[PaddleCase]:
     operator, layer = match.operator, match.operator.layer
     tensors = map(operator.tensor_of, layer.with_role("param"))
     optional = tuple(name for name in tensors if name and name in match.optional)
@@ -80,7 +82,7 @@ def _subsets(outputs: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
 
 class _Sample:
     def __init__(
-        self, match: Match, placement: Placement, mode: int, absent: tuple[str, ...]
+        self, match: Match, placement: PaddleShapes, mode: int, absent: tuple[str, ...]
     ) -> None:
         self.match, self.placement, self.mode, self.absent = match, placement, mode, absent
         self.operator, self.layer = match.operator, match.operator.layer
@@ -97,7 +99,7 @@ class _Sample:
         is_chosen = value is not None and (name in self.layer.given or abs(value) > 0.01)
         return float(np.float32(value)) if is_chosen else 0.25
 
-    def case(self) -> Case | None:
+    def case(self) -> PaddleCase | None:
         try:
             self.binding.check_requirements()
         except ShapeError:
@@ -111,7 +113,7 @@ class _Sample:
         given = {each.name: self._neutral(each) for each in entry.attributes}
         given |= {theirs: self.floats[ours] for ours, theirs in attributes.floats.items()}
         first = self.layer.signature.first
-        return Case(
+        return PaddleCase(
             {name: self._tensor(name) for name in entry.tensors},
             given | varied,
             varied,
@@ -131,15 +133,15 @@ class _Sample:
             shape = [size if axis in node.axes else 1 for axis, size in sizes.items()]
             declared = self.layer.signature.inputs.get(node.attr)
             if declared is None:
-                self.values[node] = rng.normal(size=shape) * (node in passed)
+                self.values[node] = random_values("data", shape, rng) * (node in passed)
             elif node.attr in constants:
                 self.values[node] = np.full(shape, declared.init, float)
-            elif node.boolean:
-                self.values[node] = rng.random(shape) < 0.75
-            elif is_positive or declared.role == "state":
-                self.values[node] = rng.uniform(0.2, 0.9, shape)
             else:
-                self.values[node] = rng.normal(0.5, 2, shape)
+                span = (0.2, 0.9) if is_positive or declared.role == "state" else None
+                classes = sizes.get(counted_axis(node, self.trace.nodes) or "", 2)
+                self.values[node] = random_values(
+                    declared.role, shape, rng, span=span, mean=0.5, classes=classes
+                )
 
     def _evaluate(self, node: Node) -> Array:
         return evaluate([node], self.values, self.binding.sizes)[0]
@@ -166,7 +168,9 @@ class _Sample:
         if name in self.absent or not meaning or not node:
             return None if name in self.match.optional else np.full(1, np.nan)
         if meaning.kind in ("input", "updated"):
-            return self._input_shaped(meaning.name, self._evaluate(node))
+            is_label = self.layer.signature.inputs[meaning.name].role == "label"
+            values = self.values[node] if is_label else self._evaluate(node)
+            return self._input_shaped(meaning.name, values)
         pattern = pattern_of(self.layer.signature, node.axes)
         array = self.placement.tensor(self.binding, self._evaluate(node), pattern)
         if meaning.kind == "value" and self._is_left_unset(node):
@@ -181,7 +185,7 @@ class _Sample:
         computed = {*statistics_among(self.trace.nodes), *self.trace.outputs.values()}
         return has_state and node not in computed
 
-    def _neutral(self, parameter: Parameter) -> Attribute:
+    def _neutral(self, parameter: Parameter) -> AttributeValue:
         """For an attribute that the rule has no counterpart of: its default, else zero."""
         forward = self.operator.entry.forward
         declared = [parameter, *(forward.parameters if forward else ())]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bngraph.checker.paddle_rule.cases import Case
+from bngraph.checker.paddle_rule.cases import PaddleCase
 from bngraph.checker.paddle_rule.matching import Match
-from bngraph.checker.paddle_rule.worker import Outcome
+from bngraph.checker.paddle_rule.worker import WorkerOutcome
 from bngraph.checker.report import Counterexample, OutputReport, Report, Verdict
 from bngraph.codegen.conditions import Conditions
 from bngraph.codegen.names import listing
@@ -36,14 +36,16 @@ class _Fault:
 
 
 class Findings:
-    def __init__(self, match: Match, cases: Sequence[Case], outcomes: Sequence[Outcome]) -> None:
+    def __init__(
+        self, match: Match, cases: Sequence[PaddleCase], outcomes: Sequence[WorkerOutcome]
+    ) -> None:
         self.match, self.cases, self.outcomes = match, cases[: len(outcomes)], outcomes
         self.outputs = match.operator.entry.outputs
         self.warnings: dict[str, None] = {}
         optional = dict.fromkeys(name for case in cases for name in case.absent)
         self.conditions = Conditions([self._factors(case, optional) for case in self.cases], LOGIC)
 
-    def _factors(self, case: Case, optional: Collection[str]) -> dict[str, SwitchValue]:
+    def _factors(self, case: PaddleCase, optional: Collection[str]) -> dict[str, SwitchValue]:
         """Each key and its value make a phrase. A diagnosis leaves the earlier ones out first."""
         names = self.match.names
         factors: dict[str, SwitchValue] = {

@@ -19,7 +19,7 @@ from bngraph.support.cpp import build_library, cpp_compiler
 
 # A custom operator on eager tensors, or a PIR program with no, the first or all extents unknown.
 Route: TypeAlias = Literal["eager", "static", "batch", "dynamic"]
-Attribute: TypeAlias = bool | int | float | str | tuple[int, ...]
+AttributeValue: TypeAlias = bool | int | float | str | tuple[int, ...]
 
 _SHOWN_ERRORS = 8
 
@@ -95,7 +95,7 @@ def _translation_unit(units: Sequence[Unit]) -> str:
     return "\n".join([*lines, "namespace bridge {", table, *rows, "}; }", "}", ""])
 
 
-class Library:
+class CompiledRules:
     """A built library, loaded into this process."""
 
     def __init__(self, path: Path) -> None:
@@ -110,7 +110,7 @@ class Library:
         self,
         function: int,
         tensors: Sequence[Array | None],
-        attributes: Sequence[Attribute],
+        attributes: Sequence[AttributeValue],
         route: Route,
     ) -> list[Array | None]:
         """Each output pointer takes one attribute too, in its turn: whether it is wanted.
@@ -161,7 +161,7 @@ def _declared_shape(array: Array, route: Route) -> list[int]:
     return [*[-1] * unknown, *array.shape[unknown:]]
 
 
-def _as_text(attribute: Attribute) -> str:
+def _as_text(attribute: AttributeValue) -> str:
     if isinstance(attribute, tuple):
         return " ".join(map(str, attribute))
     return str(int(attribute) if isinstance(attribute, bool) else attribute)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bngraph.checker.paddle_rule.source import Function
+from bngraph.checker.paddle_rule.source import CppFunction
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.targets.paddle import read_signature
@@ -26,7 +26,7 @@ class Match:
 
 
 def match_function(
-    function: Function,
+    function: CppFunction,
     rule: Rule,
     options: Mapping[str, Any],
     signature: Path | None,

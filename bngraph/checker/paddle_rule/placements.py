@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from bngraph.checker.paddle_rule.library import Attribute
+from bngraph.checker.paddle_rule.library import AttributeValue
 from bngraph.graph.binding import Binding, Shape
 from bngraph.graph.evaluation import Array
 from bngraph.graph.patterns import Item, Layout, Pattern, is_run, is_run_item
@@ -19,12 +19,12 @@ _LENGTHS = (3, 4, 2, 5)
 
 
 @dataclass(frozen=True)
-class Placement:
+class PaddleShapes:
     """`order` has the first input's dimensions, if an attribute moves some of them."""
 
     layout: Layout
     lengths: Mapping[str, Shape]
-    attributes: Mapping[str, Attribute]
+    attributes: Mapping[str, AttributeValue]
     order: list[Dimension] = field(default_factory=list)
 
     def tensor(self, binding: Binding, values: Array, pattern: Pattern) -> Array:
@@ -44,10 +44,10 @@ def _dimensions(pattern: Pattern, lengths: Mapping[str, Shape]) -> list[Dimensio
     ]
 
 
-def placements(operator: Operator) -> Iterator[Placement]:
+def placements(operator: Operator) -> Iterator[PaddleShapes]:
     layer, attributes = operator.layer, operator.attributes
     pattern, chosen = layer.signature.first.pattern, layer.options.layout
-    layouts: list[tuple[Layout, dict[str, Attribute]]] = [(chosen, {})]
+    layouts: list[tuple[Layout, dict[str, AttributeValue]]] = [(chosen, {})]
     if attributes.layout:
         frames = both_layouts(layer.signature)
         layouts = [
@@ -62,9 +62,9 @@ def placements(operator: Operator) -> Iterator[Placement]:
             given[attributes.begin] = dimensions.index((pattern.items[-1], 0))
         if position := attributes.position:
             for value, order in _moves(position, dimensions):
-                yield Placement(layout, lengths, given | {position.parameter.name: value}, order)
+                yield PaddleShapes(layout, lengths, given | {position.parameter.name: value}, order)
         else:
-            yield Placement(layout, lengths, given)
+            yield PaddleShapes(layout, lengths, given)
 
 
 def _lengths(operator: Operator) -> Iterator[dict[str, Shape]]:
@@ -92,7 +92,7 @@ def _widths(operator: Operator, run: str, runs: int) -> range:
 
 def _moves(
     position: Position, dimensions: list[Dimension]
-) -> Iterator[tuple[Attribute, list[Dimension]]]:
+) -> Iterator[tuple[AttributeValue, list[Dimension]]]:
     """Each value of the attribute, counted from either end, and the order that it means."""
     moved = [each for each in dimensions if each[0] == position.item]
     for places in itertools.combinations(range(len(dimensions)), len(moved)):

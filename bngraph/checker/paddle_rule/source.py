@@ -36,7 +36,7 @@ _TYPES = {
 
 
 @dataclass(frozen=True)
-class Function:
+class CppFunction:
     """`text` has the function and what it uses from its file. `entry` has its parameters."""
 
     name: str
@@ -54,7 +54,7 @@ class _Declaration:
     start: int
 
 
-def find_function(path: Path, name: str | None) -> Function:
+def find_function(path: Path, name: str | None) -> CppFunction:
     text = read_text(path).replace("\r\n", "\n")
     code = _NOT_CODE.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
     declarations = list(_declarations(code))
@@ -81,7 +81,7 @@ def find_function(path: Path, name: str | None) -> Function:
         parts.append(text[each.start : each.start + len(each.code)])
     head, _, body = rules[name].code.partition("{")
     is_prim = bool(re.search(r"(namespace |paddle::)prim\b", text))
-    return Function(
+    return CppFunction(
         name, "\n".join(parts), _read_entry(name, head), frozenset(identifiers_in(body)), is_prim
     )
 

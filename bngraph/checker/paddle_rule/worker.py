@@ -10,18 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from bngraph.checker.paddle_rule.library import Attribute, Library, Route
+from bngraph.checker.paddle_rule.library import AttributeValue, CompiledRules, Route
 from bngraph.errors import BackendError
 from bngraph.graph.evaluation import Array
 
-Call: TypeAlias = tuple[list[Array | None], list[Attribute], Route]
+WorkerCall: TypeAlias = tuple[list[Array | None], list[AttributeValue], Route]
 # The rule's outputs, or what went wrong.
-Outcome: TypeAlias = list[Array | None] | str
+WorkerOutcome: TypeAlias = list[Array | None] | str
 
 _SECONDS_PER_CALL = 30
 
 
-def run_calls(library: Path, calls: Sequence[Call]) -> list[Outcome]:
+def run_calls(library: Path, calls: Sequence[WorkerCall]) -> list[WorkerOutcome]:
     """Stops early, with fewer outcomes than calls, after one that hangs."""
     library.with_suffix(".calls").write_bytes(pickle.dumps(list(calls)))
     search_path = os.pathsep.join(
@@ -40,7 +40,7 @@ def run_calls(library: Path, calls: Sequence[Call]) -> list[Outcome]:
     return _read_outcomes(library.with_suffix(".outcomes"))
 
 
-def _read_outcomes(path: Path) -> list[Outcome]:
+def _read_outcomes(path: Path) -> list[WorkerOutcome]:
     outcomes = []
     with path.open("rb") as file:
         while file.peek(1):
@@ -53,7 +53,7 @@ def serve() -> None:
     import resource
 
     path = Path(sys.argv[1])
-    library, calls = Library(path), pickle.loads(path.with_suffix(".calls").read_bytes())
+    library, calls = CompiledRules(path), pickle.loads(path.with_suffix(".calls").read_bytes())
     sys.modules["paddle"].disable_signal_handler()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with path.with_suffix(".outcomes").open("ab", buffering=0) as record:
@@ -70,11 +70,11 @@ def serve() -> None:
             done = len(_read_outcomes(path.with_suffix(".outcomes"))) if status else len(calls)
 
 
-def _run_until_dead(library: Library, calls: Sequence[Call], record: BinaryIO) -> None:
+def _run_until_dead(library: CompiledRules, calls: Sequence[WorkerCall], record: BinaryIO) -> None:
     for call in calls:
         signal.alarm(_SECONDS_PER_CALL)
         try:
-            outcome: Outcome = library.call(0, *call)
+            outcome: WorkerOutcome = library.call(0, *call)
         except Exception as error:
             outcome = f"raises {_gist(error)}"
         record.write(pickle.dumps(outcome))

@@ -15,10 +15,10 @@ from bngraph.frontends.axes import Dim, Dims, constant, dims_text, flat
 from bngraph.frontends.traces import Circumstance
 from bngraph.frontends.tracing.integers import check_range, result_dtype
 from bngraph.frontends.tracing.memory import WHOLE, Buffer, Key, Loop
-from bngraph.frontends.tracing.observables import Choice, float_dtype_of
+from bngraph.frontends.tracing.observables import OpenChoice, float_dtype_of
 from bngraph.frontends.tracing.picking import Picks, along_short_axis, picked, replaced
 from bngraph.frontends.tracing.session import ACTIVE, stop
-from bngraph.frontends.tracing.sizes import Shape, Size, node_of_size, symbolic_shape
+from bngraph.frontends.tracing.sizes import Size, SymbolicShape, node_of_size, symbolic_shape
 from bngraph.graph.formulas import formula
 from bngraph.graph.node import Node, apply, input_node
 from bngraph.prover.domain import Sign, signs
@@ -58,7 +58,12 @@ class Symbolic:
 
     @classmethod
     def holding(
-        cls, node: Node, dims: Dims, order: Dim | None = None, *, dtype: Choice | str | None = None
+        cls,
+        node: Node,
+        dims: Dims,
+        order: Dim | None = None,
+        *,
+        dtype: OpenChoice | str | None = None,
     ) -> Symbolic:
         return cls(Buffer(node, flat(dims) if order is None else order, dtype), dims)
 
@@ -73,7 +78,7 @@ class Symbolic:
         return picked(self.buffer.read(self.key), self.picks)
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> SymbolicShape:
         return symbolic_shape(self.dims)
 
     @property
@@ -113,7 +118,7 @@ class Symbolic:
         return result
 
     @property
-    def float_dtype(self) -> Choice | str:
+    def float_dtype(self) -> OpenChoice | str:
         """The dtype, as a choice if it is some float type."""
         if self.buffer.dtype is None:
             self.buffer.dtype = float_dtype_of(self.buffer.name, with_bfloat16=self.rank > 1)

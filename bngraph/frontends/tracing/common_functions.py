@@ -134,8 +134,6 @@ _PRIMITIVES = {
 _FORMULAS: dict[str, Callable[..., Node]] = {
     "square": lambda a: a**2,
     "reciprocal": lambda a: 1 / a,
-    "cosh": lambda a: (apply("exp", a) + apply("exp", -a)) / 2,
-    "sinh": lambda a: (apply("exp", a) - apply("exp", -a)) / 2,
     "logaddexp": lambda a, b: apply("log", apply("exp", a) + apply("exp", b)),
     "hypot": lambda a, b: apply("sqrt", a**2 + b**2),
     "heaviside": lambda a, tie: apply("where", apply("eq", a, 0), tie, apply("gt", a, 0)),

@@ -6,7 +6,7 @@ import sympy
 
 from bngraph.frontends.axes import Dim, Dims, flat
 from bngraph.frontends.tracing.array import Symbolic, broadcast, lift, primitive
-from bngraph.frontends.tracing.memory import Index
+from bngraph.frontends.tracing.memory import LoopIndex
 from bngraph.frontends.tracing.picking import Picks, is_at, pick, put
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import axes_spanning, expression_of, extent
@@ -189,7 +189,7 @@ def _select(dim: Dim, item: Any) -> tuple[set[tuple[str, str]], Picks, Dim]:
             "a subscript picks elements by a list, by a mask among other subscripts, or with a step"
         )
     offset, fixed = sympy.expand(start), set[tuple[str, str]]()
-    if isinstance(offset, Index) and (loop := offset.loop).block:
+    if isinstance(offset, LoopIndex) and (loop := offset.loop).block:
         fits = set(dim) == set(loop.axes) and loop.order in (None, dim)
         if not fits or length not in (loop.block, loop.length):
             stop("a subscript is not the block of its loop")
@@ -214,11 +214,11 @@ def _from_start(bound: Any, dim: Dim) -> Any:
     return expression + extent(dim) if is_negative else expression
 
 
-def _leading_index(offset: Any, dim: Dim) -> Index | None:
-    for index in offset.atoms(Index):
+def _leading_index(offset: Any, dim: Dim) -> LoopIndex | None:
+    for index in offset.atoms(LoopIndex):
         head, tail = dim[: len(index.loop.axes)], dim[len(index.loop.axes) :]
         fits = set(head) == set(index.loop.axes) and index.loop.order in (None, head)
         if fits and not index.loop.block and offset.coeff(index) == extent(tail):
-            found: Index = index
+            found: LoopIndex = index
             return found
     return None

@@ -9,14 +9,14 @@ import sympy
 from bngraph.frontends.axes import Dim
 from bngraph.frontends.tracing import indexing, shapes
 from bngraph.frontends.tracing.array import Symbolic, indices
-from bngraph.frontends.tracing.memory import UNINITIALISED, Index
+from bngraph.frontends.tracing.memory import UNINITIALISED, LoopIndex
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size, as_number, axes_spanning, expression_of, extent
 
 
 @dataclass(frozen=True)
-class Run:
+class AxisSequence:
     """A sequence with one item for each index along `axes`."""
 
     axes: Dim
@@ -38,17 +38,17 @@ class Run:
         return indexing.positions(NumpyArray, self.axes)
 
 
-def axis_range(*bounds: Any) -> Run:
+def axis_range(*bounds: Any) -> AxisSequence:
     """`range(C)`, or `range(0, C, k)` where `k` is the length of C's inner axes."""
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if expression_of(start) != 0:
         stop("a loop skips a part of an axis")
     count = expression_of(end) / expression_of(step)
     if not count.is_integer and type(step) is int and step > 1:
-        return Run(axes_spanning(end), lambda start: start, step)
+        return AxisSequence(axes_spanning(end), lambda start: start, step)
     if not count.is_integer:
         stop(f"a loop goes over {end} in blocks of {step}")
-    return Run(axes_spanning(as_number(count)), lambda index: index * step)
+    return AxisSequence(axes_spanning(as_number(count)), lambda index: index * step)
 
 
 def blocks(array: Symbolic, size: Any, axis: int = 0) -> Any:
@@ -58,14 +58,14 @@ def blocks(array: Symbolic, size: Any, axis: int = 0) -> Any:
         return shapes.split(array, as_number(count), axis)
     before = (slice(None),) * (axis % array.ndim)
     block = axis_range(0, array.shape[axis], size).block
-    return Run(array.dims[axis], lambda at: array[*before, at : at + size], block)
+    return AxisSequence(array.dims[axis], lambda at: array[*before, at : at + size], block)
 
 
 def smaller(*values: Any) -> Any:
     """Knows the end of a block, `min(start + block, n)`."""
     expressions = list(map(expression_of, values))
     for end, whole in (expressions, expressions[::-1]) if len(values) == 2 else ():
-        for index in end.atoms(Index) if end is not None else ():
+        for index in end.atoms(LoopIndex) if end is not None else ():
             if end == index + index.loop.block and whole == extent(index.loop.axes):
                 return Size(index + index.loop.length)
     return min(*values)
@@ -107,11 +107,11 @@ def _is_loop_list(items: Any) -> bool:
     return any("#" in axis for axis in items[0].node.axes - items[1].node.axes)
 
 
-def _as_run(items: Any) -> Run | None:
+def _as_run(items: Any) -> AxisSequence | None:
     array = shapes.gather(items) if _is_loop_list(items) else items
     if isinstance(array, Symbolic):
-        return Run(array.dims[0], array.__getitem__)
-    return array if isinstance(array, Run) else None
+        return AxisSequence(array.dims[0], array.__getitem__)
+    return array if isinstance(array, AxisSequence) else None
 
 
 def length(items: Any) -> Any:
@@ -141,7 +141,9 @@ def zipped(*sequences: Any, strict: bool = False) -> Iterable[Any]:
         return zip(*sequences, strict=strict)
     if len({(frozenset(run.axes), run.block) for run in runs}) > 1:
         stop("wrong axes: sequences along different axes are zipped", suspect=True)
-    return Run(runs[0].axes, lambda index: tuple(run.item(index) for run in runs), runs[0].block)
+    return AxisSequence(
+        runs[0].axes, lambda index: tuple(run.item(index) for run in runs), runs[0].block
+    )
 
 
 def enumerated(items: Any, start: int = 0) -> Iterable[Any]:
@@ -151,7 +153,7 @@ def enumerated(items: Any, start: int = 0) -> Iterable[Any]:
         return enumerate(items, start)
     if run.block:
         stop("it counts the blocks of a loop")
-    return Run(run.axes, lambda index: (index + start, run.item(index)))
+    return AxisSequence(run.axes, lambda index: (index + start, run.item(index)))
 
 
 def sliced(*bounds: Any) -> slice:

@@ -22,7 +22,7 @@ import sympy
 
 from bngraph.frontends.axes import Dim, rename_axes, signed_terms
 from bngraph.frontends.traces import Circumstance, Overwrite
-from bngraph.frontends.tracing.observables import Choice
+from bngraph.frontends.tracing.observables import OpenChoice
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size
 from bngraph.frontends.tracing.surroundings import plain_state
@@ -53,7 +53,7 @@ class Buffer:
     float type, about which nothing has been asked yet.
     """
 
-    def __init__(self, node: Node, order: Dim, dtype: Choice | str | None = None) -> None:
+    def __init__(self, node: Node, order: Dim, dtype: OpenChoice | str | None = None) -> None:
         self.order, self.dtype, self.is_order_certain = order, dtype, False
         self.argument: str | None = None
         # They decide whether another array shares this memory, which only a write can show.
@@ -97,7 +97,7 @@ class Buffer:
             loop.written[self, key] = None
 
 
-class Index(sympy.Dummy):  # type: ignore[misc]
+class LoopIndex(sympy.Dummy):  # type: ignore[misc]
     """The index of one round of a loop."""
 
     loop: Loop
@@ -150,7 +150,7 @@ class Loop:
         session.loops.append(self)
         variables, states = [], []
         for round in range(2):
-            index = Index("index", integer=True, nonnegative=True)
+            index = LoopIndex("index", integer=True, nonnegative=True)
             index.loop, index.round = self, round
             yield Size(index)
             if session.loops[-1] is not self:

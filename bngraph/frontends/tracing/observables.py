@@ -13,7 +13,7 @@ _DEVICES = {"cpu": "cpu", "cuda": "cuda:0", "mps": "mps:0", "xpu": "xpu:0", "met
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
-class Choice:
+class OpenChoice:
     """One of `names`, of which the first is the usual one."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Choice:
         chosen = [each for each in others.values() if each in session.circumstances]
         return not session.ask(chosen[0]) if chosen else session.ask(own)
 
-    def equals(self, other: "Choice") -> bool:
+    def equals(self, other: "OpenChoice") -> bool:
         if other.subject == self.subject:
             return True
         both = " and ".join(sorted([self.subject, other.subject]))
@@ -41,15 +41,15 @@ class Choice:
         return not ACTIVE.get().ask(differ)
 
 
-def float_dtype_of(subject: str, *, with_bfloat16: bool) -> Choice:
-    return Choice(
+def float_dtype_of(subject: str, *, with_bfloat16: bool) -> OpenChoice:
+    return OpenChoice(
         subject,
         _FLOATS if with_bfloat16 else _FLOATS[:-1],
         lambda name: Circumstance(f"{subject} is {name}", f"{subject} is not {name}", name),
     )
 
 
-DEVICE = Choice(
+DEVICE = OpenChoice(
     "the device",
     tuple(_DEVICES),
     lambda name: Circumstance(f"the arrays are on {name}", "the arrays are on the CPU"),
@@ -59,7 +59,7 @@ DEVICE = Choice(
 class Undecided:
     """Stands in for a dtype or a device. Handing it on to a traced function decides nothing."""
 
-    def __init__(self, choice: Choice, values: Mapping[str, Any]) -> None:
+    def __init__(self, choice: OpenChoice, values: Mapping[str, Any]) -> None:
         self.choice, self._values = choice, values
 
     @property
@@ -115,7 +115,7 @@ def is_undecided(value: object) -> bool:
     return issubclass(type(value), Undecided)
 
 
-def _observed(choice: Choice, values: Mapping[str, Any]) -> Any:
+def _observed(choice: OpenChoice, values: Mapping[str, Any]) -> Any:
     session = ACTIVE.get()
     session.has_deferred = True
     return values[choice.name] if session.eager else Undecided(choice, values)
@@ -128,7 +128,7 @@ def _is_read_by_a_library() -> bool:
     return id(frame.f_globals) not in ACTIVE.get().namespaces
 
 
-def observed_dtype(dtype: Choice | str, real: Callable[[str], Any]) -> Any:
+def observed_dtype(dtype: OpenChoice | str, real: Callable[[str], Any]) -> Any:
     """A library's own Python code is followed with one dtype for all arrays."""
     if isinstance(dtype, str):
         return real(dtype)

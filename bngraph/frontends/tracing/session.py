@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from bngraph.frontends.axes import Value
-from bngraph.frontends.traces import Circumstance, Overwrite, Site, Step, Traced, Untraceable
+from bngraph.frontends.traces import Circumstance, Jump, Overwrite, Site, Traced, Untraceable
 from bngraph.graph.node import Node
 
 _MOST_OPERATIONS = 20_000
@@ -42,7 +42,7 @@ class Session:
     # The identities of the globals of the user's modules, and what of their code has run.
     namespaces: set[int] = field(default_factory=set)
     codes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
-    steps: set[Step] = field(default_factory=set)
+    steps: set[Jump] = field(default_factory=set)
     # Relations between sizes, as sympy expressions, that the path taken relies on.
     guards: list[Any] = field(default_factory=list)
     # The loops over axes that are running, and those that have ended.

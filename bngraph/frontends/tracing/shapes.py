@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from bngraph.frontends.axes import Dim, Dims, dims_text, flat, rename_axes
 from bngraph.frontends.traces import Circumstance
 from bngraph.frontends.tracing.array import Symbolic, broadcast, cast_integers, lift, primitive
-from bngraph.frontends.tracing.observables import Choice, is_undecided
+from bngraph.frontends.tracing.observables import OpenChoice, is_undecided
 from bngraph.frontends.tracing.picking import along_short_axis
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size, axes_spanning, expression_of, extent
@@ -195,11 +195,11 @@ def cast(array: Symbolic, dtype: Any) -> Symbolic:
     return copy() if array.buffer.integral else array.shared_or_copied(is_same, copy)
 
 
-def read_dtype(dtype: Any) -> Choice | str | None:
+def read_dtype(dtype: Any) -> OpenChoice | str | None:
     if is_undecided(dtype):
-        choice: Choice = dtype.choice
+        choice: OpenChoice = dtype.choice
         return choice
-    if dtype is None or isinstance(dtype, Choice):
+    if dtype is None or isinstance(dtype, OpenChoice):
         return dtype
     name = str(dtype)[6:] if str(dtype).startswith("torch.") else np.dtype(dtype).name
     if name not in _FLOATS and name != "bool" and "int" not in name:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
-from fractions import Fraction
-from functools import cache, reduce
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, NoReturn, SupportsIndex
 
@@ -17,7 +16,8 @@ from bngraph.frontends.axes import Dim, Dims, exact
 from bngraph.frontends.tracing.integers import HIGHEST_DEGREE
 from bngraph.frontends.tracing.observables import is_undecided
 from bngraph.frontends.tracing.session import ACTIVE, stop
-from bngraph.graph.node import Node, const, size, sum_over
+from bngraph.graph.node import Node, size, sum_over
+from bngraph.graph.symbolic import to_node
 
 
 @cache
@@ -53,26 +53,21 @@ def as_number(expression: Any) -> Any:
 
 
 def node_of_size(expression: Any) -> Node:
-    if expression.is_Rational:
-        return const(Fraction(expression.p, expression.q))
-    if expression.is_Dummy:
-        stop("a loop's index is used as a number")
-    if expression.is_Symbol and expression.name in ACTIVE.get().selections:
-        if expression.name.startswith("?block"):
+    selections, symbols = ACTIVE.get().selections, {}
+    for symbol in expression.free_symbols:
+        if symbol.is_Dummy:
+            stop("a loop's index is used as a number")
+        if symbol.name.startswith("?block"):
             stop("the length of a loop's block is used as a number")
-        return sum_over(*ACTIVE.get().selections[expression.name])
-    if expression.is_Symbol:
-        return size([expression.name])
-    parts = [node_of_size(part) for part in expression.args]
-    if expression.is_Pow:
-        return 1 / parts[0] if parts[1].is_const(-1) else parts[0] ** parts[1]
-    if not (expression.is_Add or expression.is_Mul):
-        stop(f"the size {expression} is not a product or a sum of sizes")
-    axes = [min(part.attr) for part in parts if part.op == "size" and expression.is_Mul]
-    others = [part for part in parts if part.op != "size"] if axes else parts
-    combine = operator.add if expression.is_Add else operator.mul
-    combined: Node = reduce(combine, [*others, size(axes)] if axes else others)
-    return combined
+        counted = selections.get(symbol.name)
+        symbols[symbol] = sum_over(*counted) if counted else size([symbol.name])
+    # A product of sizes is one node, as it is in a rule.
+    for product in expression.atoms(sympy.Mul):
+        axes = [each for each in product.args if each.is_Symbol and symbols[each].op == "size"]
+        if len(axes) > 1:
+            others = node_of_size(product / sympy.Mul(*axes))
+            symbols[product] = others * size(each.name for each in axes)
+    return to_node(expression, symbols)
 
 
 def axes_spanning(length: object) -> Dim:
@@ -202,18 +197,18 @@ class Size:
         return Size(_whole_quotient(self.expression, 1))
 
 
-class Shape(tuple[Any, ...]):
+class SymbolicShape(tuple[Any, ...]):
     """A tuple of sizes that can also stand in for a `torch.Size`."""
 
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         item = super().__getitem__(index)
         if isinstance(index, slice):
             ACTIVE.get().account_for_operation()
-        return Shape(item) if isinstance(index, slice) else item
+        return SymbolicShape(item) if isinstance(index, slice) else item
 
     def numel(self) -> Any:
         return math.prod(self)
 
 
-def symbolic_shape(dims: Dims) -> Shape:
-    return Shape(as_number(extent(dim)) for dim in dims)
+def symbolic_shape(dims: Dims) -> SymbolicShape:
+    return SymbolicShape(as_number(extent(dim)) for dim in dims)

@@ -24,7 +24,7 @@ from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, astype
 from bngraph.frontends.tracing.observables import is_undecided, observed_flag
 from bngraph.frontends.tracing.session import ACTIVE
-from bngraph.frontends.tracing.sizes import Shape, Size
+from bngraph.frontends.tracing.sizes import Size, SymbolicShape
 from bngraph.frontends.tracing.torch_functions import TorchArray
 
 _LIBRARIES: dict[str, type[Symbolic]] = {
@@ -48,7 +48,7 @@ _TORCH_FLAGS = (
 def is_symbolic(value: object) -> bool:
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
         return any(map(is_symbolic, value))
-    return isinstance(value, Symbolic | Size | iteration.Run)
+    return isinstance(value, Symbolic | Size | iteration.AxisSequence)
 
 
 def _real(value: Any) -> Any:
@@ -225,7 +225,7 @@ def _stand_ins(imported: tuple[str, ...]) -> dict[int, Any]:
     found += [StandIn(math.fsum, iteration.total, eager=True)]
     found += [StandIn(np.arange, partial(iteration.arange, NumpyArray))]
     if torch := sys.modules.get("torch"):
-        found += [StandIn(torch.Size, Shape)]
+        found += [StandIn(torch.Size, SymbolicShape)]
         found += [StandIn(torch.arange, partial(iteration.arange, TorchArray))]
         for name in _TORCH_FLAGS:
             real = operator.attrgetter(name)(torch)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from bngraph.frontends.traces import Site, Step, Untraceable
+from bngraph.frontends.traces import Jump, Site, Untraceable
 from bngraph.frontends.tracing.array import Symbolic
 from bngraph.frontends.tracing.memory import WHOLE
 from bngraph.frontends.tracing.session import Session
@@ -20,7 +20,7 @@ _ORDINARY_ERRORS = (StopIteration, GeneratorExit, ImportError, KeyError)
 @contextmanager
 def watching(
     namespaces: Collection[int],
-    steps: set[Step],
+    steps: set[Jump],
     listener: Callable[[FrameType, str, Any], None] | None = None,
 ) -> Iterator[None]:
     """Adds to `steps` what runs in the modules whose globals have these identities."""
@@ -52,7 +52,7 @@ def watching(
         steps.update((code, *pair) for code, pairs in taken.items() for pair in pairs)
 
 
-def site_of(step: Step) -> Site:
+def site_of(step: Jump) -> Site:
     code, before, after = step
     positions = instructions(code)[after if before < 0 else before].positions
     return Site(code.co_filename, (positions and positions.lineno) or code.co_firstlineno)

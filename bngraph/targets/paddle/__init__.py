@@ -16,7 +16,7 @@ from bngraph.targets.paddle.note import note_lines
 from bngraph.targets.paddle.schema.builtin import builtin_entry, rule_for
 from bngraph.targets.paddle.schema.entry import (
     Entry,
-    Forward,
+    ForwardEntry,
     field_lines,
     parameter_list,
     parse_entry,
@@ -97,7 +97,7 @@ def read_text(path: Path) -> str:
     return data.decode(encoding, errors="replace")
 
 
-def _forward_entry(operator: Operator, forward: Forward) -> list[str]:
+def _forward_entry(operator: Operator, forward: ForwardEntry) -> list[str]:
     meanings = {name: operator.meaning(name) for name in forward.results}
     saved = [
         name

@@ -6,13 +6,21 @@ from functools import cached_property
 from bngraph.codegen.blocks import Arranger
 from bngraph.codegen.conditions import Conditions
 from bngraph.codegen.names import axis_word, listing
-from bngraph.codegen.program import Mode, Variable, count_reads, inline, load, loaded_name, merge
+from bngraph.codegen.program import (
+    ModeProgram,
+    Variable,
+    count_reads,
+    inline,
+    load,
+    loaded_name,
+    merge,
+)
 from bngraph.codegen.wrapping import CPP_WIDTH
 from bngraph.errors import OptionError
 from bngraph.graph.node import Node, walk
 from bngraph.graph.patterns import Item, Pattern
 from bngraph.targets.frame import pattern_of
-from bngraph.targets.paddle.geometry import Geometry
+from bngraph.targets.paddle.geometry import CppGeometry
 from bngraph.targets.paddle.positions import Holder, Positions
 from bngraph.targets.paddle.printer import Argument, PirPrinter, PrimPrinter
 from bngraph.targets.paddle.schema.attributes import INTEGERS, is_number, no_attribute
@@ -33,7 +41,7 @@ from bngraph.targets.paddle.syntax import (
 PRINTERS = {printer.api: printer for printer in (PirPrinter, PrimPrinter)}
 
 
-class Body:
+class CppBody:
     """One C++ function of an operator. `meanings` says what its tensor parameters hold."""
 
     def __init__(
@@ -54,7 +62,7 @@ class Body:
         self.namer.taken |= public.taken
         # The options that no attribute gives, with the values that they are fixed at.
         self.constants: dict[str, str] = {}
-        self.modes: list[Mode] = []
+        self.modes: list[ModeProgram] = []
         self._locals: dict[str, str] = {}
         self._definitions = Definitions()
         self._anchor: Variable | None = None
@@ -62,7 +70,7 @@ class Body:
         self.positions = Positions(
             self.layer, operator.attributes, self._holders(), self.names, self.namer
         )
-        self.printer = PRINTERS[api](Geometry(self.positions, self._part_sizes, self.namer))
+        self.printer = PRINTERS[api](CppGeometry(self.positions, self._part_sizes, self.namer))
         self.arranger = Arranger(self.conditions, self.printer.code, conditional, CPP_WIDTH)
 
     def _conditions(self) -> Conditions:
@@ -179,7 +187,7 @@ class Body:
             given[node] = self.local(self._size_name(node, named, is_only=len(sizes) == 1))
             loads[given[node]] = node
         names = {self.local(k): node for k, node in named.items() if node.args or node in given}
-        self.modes.append(Mode(results, names, given, loads))
+        self.modes.append(ModeProgram(results, names, given, loads))
 
     def _size_name(self, size: Node, named: Mapping[str, Node], is_only: bool) -> str:
         if own := [name for name, node in named.items() if node is size]:

@@ -6,14 +6,14 @@ from bngraph.errors import OptionError
 from bngraph.graph.node import Node, apply, size
 from bngraph.graph.signature import ResultForm
 from bngraph.targets.layer import reduced_axes
-from bngraph.targets.paddle.body import Body
-from bngraph.targets.paddle.schema.entry import Forward
+from bngraph.targets.paddle.body import CppBody
+from bngraph.targets.paddle.schema.entry import ForwardEntry
 from bngraph.targets.paddle.schema.operator import Meaning, Operator
 from bngraph.targets.paddle.syntax import comment, conditional, function, render
 
 
-class Decomposition(Body):
-    def __init__(self, operator: Operator, forward: Forward, api: str) -> None:
+class Decomposition(CppBody):
+    def __init__(self, operator: Operator, forward: ForwardEntry, api: str) -> None:
         meanings = {theirs: Meaning("input", ours) for theirs, ours in operator.inputs.items()}
         super().__init__(operator, api, forward.parameters, meanings)
         self.forward = forward

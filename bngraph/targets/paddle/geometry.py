@@ -15,7 +15,7 @@ from bngraph.targets.paddle.syntax import TEXT_WIDTH, Definitions, conditional, 
 _LONGS = "std::vector<int64_t>"
 
 
-class Geometry:
+class CppGeometry:
     """`dims` has the extent of each of the frame's dimensions, or -1 where that is dynamic.
 
     `part_sizes` gives the sizes of a split's parts, with `None` for the one that follows from them.

@@ -8,8 +8,8 @@ from bngraph.codegen.printing import formula_lines, formulas_by_mode
 from bngraph.codegen.program import filled, variable, variable_name
 from bngraph.errors import OptionError
 from bngraph.graph.node import Node, walk
-from bngraph.targets.paddle.body import Body
-from bngraph.targets.paddle.plan import Plan, make_plan
+from bngraph.targets.paddle.body import CppBody
+from bngraph.targets.paddle.plan import CppPlan, make_plan
 from bngraph.targets.paddle.positions import Holder
 from bngraph.targets.paddle.schema.operator import Operator
 from bngraph.targets.paddle.syntax import (
@@ -23,7 +23,7 @@ from bngraph.targets.paddle.syntax import (
 )
 
 
-class GradRule(Body):
+class GradRule(CppBody):
     def __init__(self, operator: Operator, api: str) -> None:
         entry = operator.entry
         self.plans = [make_plan(operator, mode) for mode in range(len(operator.layer.traces))]
@@ -113,7 +113,7 @@ class GradRule(Body):
         return comment([*legend, *modes], *self.caveats())
 
     def _formulas(
-        self, plan: Plan, given: dict[Node, str], floats: Mapping[str, Node]
+        self, plan: CppPlan, given: dict[Node, str], floats: Mapping[str, Node]
     ) -> list[str]:
         leaves = given | {node: ascii_identifier(name) for name, node in floats.items()}
         named = {ascii_identifier(name): node for name, node in plan.named.items()}

@@ -12,7 +12,7 @@ from bngraph.targets.saving import statistics_among
 
 
 @dataclass(frozen=True)
-class Plan:
+class CppPlan:
     """The gradients by input, the named values, and the tensor that holds each given value."""
 
     gradients: dict[str, Node]
@@ -21,7 +21,7 @@ class Plan:
     conditions: tuple[str, ...]
 
 
-def make_plan(operator: Operator, mode: int) -> Plan:
+def make_plan(operator: Operator, mode: int) -> CppPlan:
     layer = operator.layer
     trace, derivative = layer.traces[mode], layer.backwards[mode]
     nodes = {name: operator.node(meaning, mode) for name, meaning in operator.meanings.items()}
@@ -40,7 +40,7 @@ def make_plan(operator: Operator, mode: int) -> Plan:
         known = dict.fromkeys([*tensors, *constants])
         if found := rewrite(roots, known, trace):
             gradients = dict(zip(wanted, found.results, strict=True))
-            return Plan(gradients, named, tensors, found.conditions)
+            return CppPlan(gradients, named, tensors, found.conditions)
     raise _lack(operator, mode, roots, known)
 
 

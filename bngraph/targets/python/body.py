@@ -6,7 +6,7 @@ from bngraph.autodiff import Derivative
 from bngraph.codegen.blocks import Arranger, Block, Statement
 from bngraph.codegen.names import identifiers_in
 from bngraph.codegen.printing import formula_lines, formulas_by_mode
-from bngraph.codegen.program import Mode, Variable, load, merge
+from bngraph.codegen.program import ModeProgram, Variable, load, merge
 from bngraph.codegen.wrapping import PYTHON_WIDTH
 from bngraph.graph.node import Axes, Node
 from bngraph.graph.patterns import Pattern
@@ -24,10 +24,10 @@ from bngraph.targets.python.syntax import (
     tuple_text,
     value_text,
 )
-from bngraph.targets.saving import Saved
+from bngraph.targets.saving import Handoff
 
 
-class Saving(Saved):
+class Saving(Handoff):
     """The keyword arguments that the forward makes for a derivative. All are identifiers."""
 
     def __init__(self, module: Module, needed: Sequence[Sequence[Node]]) -> None:
@@ -50,8 +50,8 @@ class Body:
         self.printer.numbers.update(module.floats)
         width = PYTHON_WIDTH - len(INDENT)
         self.arranger = Arranger(module.conditions, self.printer.code, conditional, width)
-        self.modes: list[Mode] = []
-        self._as_written: list[Mode] = []
+        self.modes: list[ModeProgram] = []
+        self._as_written: list[ModeProgram] = []
         self._helpers: dict[tuple[str, int], str] = {}
 
     def pattern(self, axes: Axes) -> Pattern:
@@ -82,10 +82,10 @@ class Body:
             self.printer.arguments[name, node.axes] = argument
         named = self.layer.value_names(mode, derivative)
         names = {self.namer[name]: node for name, node in named.items() if node.op != "size"}
-        self._as_written.append(Mode(results, names, given, loads))
+        self._as_written.append(ModeProgram(results, names, given, loads))
         self.modes.append(self._made_careful(self._as_written[-1]))
 
-    def _made_careful(self, mode: Mode) -> Mode:
+    def _made_careful(self, mode: ModeProgram) -> ModeProgram:
         guarded = overflow_made_visible([*mode.results.values(), *mode.names.values(), *mode.given])
         centred, differences = recentred(guarded.values())
         image = {node: centred[new] for node, new in guarded.items()}
@@ -96,7 +96,7 @@ class Body:
                     if (stem, number) not in self._helpers:
                         self._helpers[stem, number] = self.namer.fresh(stem)
                     names[self._helpers[stem, number]] = value
-        return Mode(
+        return ModeProgram(
             {name: image[node] for name, node in mode.results.items()},
             names,
             {image[node]: name for node, name in mode.given.items()},

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import bngraph as bg
-from bngraph.checker.paddle_rule.library import Library, Unit, build
+from bngraph.checker.paddle_rule.library import CompiledRules, Unit, build
 from bngraph.targets.paddle.schema.entry import parse_entry
 from tests.targets.emitted import assert_close
 
@@ -16,7 +16,7 @@ RENAMED = {"float": "float_value", "dtype": "dtype_value", "new": "new_value", "
 
 @dataclass(frozen=True)
 class Compiled:
-    library: Library
+    library: CompiledRules
     entry: object
     number: int
 
@@ -58,7 +58,7 @@ def compile_all(emissions, folder):
         source = "\n".join([f"namespace {space} {{", *headers.values(), "}"])
         functions = tuple(f"{space}::{name}" for name in headers)
         units.append(Unit(source, functions, options.get("paddle_api", "pir")))
-    library = Library(build(units, folder))
+    library = CompiledRules(build(units, folder))
     return {key: Compiled(library, *each) for key, each in entries.items()}
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bngraph.backends.cuda.planner.device import Device
-from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.tiling import blocks_per_sm, folded_rows
 from bngraph.schedule.arrays import VECTOR_BYTES
 
@@ -122,7 +122,7 @@ def microseconds(load: Load, device: Device, k: Constants = FITTED) -> float:
     return time
 
 
-def load_of(launch: Launch, sizes: Mapping[str, int], device: Device) -> Load:
+def load_of(launch: PlannedLaunch, sizes: Mapping[str, int], device: Device) -> Load:
     """`sizes` has the bytes of each array."""
     group, geometry, tiling, demands = launch.group, launch.geometry, launch.tiling, launch.demands
     shape, sweeps = tiling.shape, launch.sweeps

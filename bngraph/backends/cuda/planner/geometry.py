@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from bngraph.schedule.arrays import VECTOR_BYTES, Dim, Lengths, Storage, dims_of
+from bngraph.schedule.arrays import VECTOR_BYTES, Lengths, Storage, StridedDim, dims_of
 from bngraph.schedule.groups import Group
 
 # One load for a vector; one element that serves the whole vector; one load for each element.
@@ -50,7 +50,7 @@ class Geometry:
     fixed: tuple[Extent, ...]
     # For ragged runs, the extents that count the runs.
     walked: tuple[Extent, ...]
-    walked_dims: tuple[Dim, ...]
+    walked_dims: tuple[StridedDim, ...]
     cells: int
     # How many consecutive cells a small reduction joins.
     nested: int
@@ -106,7 +106,7 @@ def repeat_marker(name: str) -> str:
 
 # In vectors. Shorter runs are mostly edges.
 _SHORTEST_RAGGED_RUN = 8
-_JOINED_ROWS: Dim = ("#joined", 0)
+_JOINED_ROWS: StridedDim = ("#joined", 0)
 
 
 def geometries(group: Group, storage: Mapping[str, Storage], lengths: Lengths) -> list[Geometry]:
@@ -133,21 +133,23 @@ def geometries(group: Group, storage: Mapping[str, Storage], lengths: Lengths) -
 class _Space:
     """A group's dims, outermost first in its largest array, `lead`. None has length 1."""
 
-    dims: list[Dim]
-    kept: list[Dim]
-    nested: list[Dim]
-    lengths: Mapping[Dim, int]
+    dims: list[StridedDim]
+    kept: list[StridedDim]
+    nested: list[StridedDim]
+    lengths: Mapping[StridedDim, int]
     arrays: Mapping[str, Storage]
     lead: str
 
-    def length(self, dims: Sequence[Dim]) -> int:
+    def length(self, dims: Sequence[StridedDim]) -> int:
         return math.prod(self.lengths[dim] for dim in dims)
 
     @property
     def widest(self) -> int:
         return VECTOR_BYTES // self.arrays[self.lead].item_bytes
 
-    def geometry(self, columns: bool, fixed: Sequence[Dim], walked: Sequence[Dim]) -> Geometry:
+    def geometry(
+        self, columns: bool, fixed: Sequence[StridedDim], walked: Sequence[StridedDim]
+    ) -> Geometry:
         """With the widest vector that the lead allows."""
         along, lead = fixed if columns else walked, self.arrays[self.lead]
         vector = self.widest if self.length(self.dims) else 1
@@ -169,7 +171,7 @@ class _Space:
             run=max(self.length(along[len(along) - shared :]), 1),
         )
 
-    def merged(self, dims: Sequence[Dim]) -> tuple[Extent, ...]:
+    def merged(self, dims: Sequence[StridedDim]) -> tuple[Extent, ...]:
         extents: list[Extent] = []
         for dim in dims:
             length = self.lengths[dim]
@@ -179,8 +181,8 @@ class _Space:
             extents.append(Extent(length, strides))
         return tuple(extents)
 
-    def access(self, array: Storage, along: Sequence[Dim], vector: int) -> Access:
-        spanned: list[Dim] = []
+    def access(self, array: Storage, along: Sequence[StridedDim], vector: int) -> Access:
+        spanned: list[StridedDim] = []
         dense = True
         for dim in reversed(along):
             if self.length(spanned) % vector == 0:
@@ -213,7 +215,7 @@ def _space_of(group: Group, storage: Mapping[str, Storage], lengths: Lengths) ->
     return _Space(dims, kept, nested, sizes, arrays, lead)
 
 
-def _ragged(space: _Space, reduced: Sequence[Dim]) -> Iterator[Geometry]:
+def _ragged(space: _Space, reduced: Sequence[StridedDim]) -> Iterator[Geometry]:
     if not reduced:
         return
     *outer, run = space.merged(reduced)
@@ -244,7 +246,7 @@ def _ragged(space: _Space, reduced: Sequence[Dim]) -> Iterator[Geometry]:
         )
 
 
-def _interleaved(space: _Space, reduced: Sequence[Dim]) -> Iterator[Geometry]:
+def _interleaved(space: _Space, reduced: Sequence[StridedDim]) -> Iterator[Geometry]:
     """Joins rows, from the dims just outside the cells, until they make whole vectors."""
     after = max(map(space.dims.index, reduced), default=len(space.dims)) + 1
     inner = space.dims[after:]

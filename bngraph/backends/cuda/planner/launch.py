@@ -12,7 +12,7 @@ from bngraph.schedule.precision import Precision
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class PlannedLaunch:
     """A `whole` group; or, in a barrier-free plan, one `sweep` of it or one `merge` of totals."""
 
     group: Group
@@ -62,8 +62,8 @@ class Launch:
 
 def launches_of(
     group: Group, geometry: Geometry, precision: Precision, demands: Demands, tiling: Tiling
-) -> Iterator[Launch]:
-    whole = Launch(group, geometry, precision, demands, tiling, "whole", 0, tiling.parts)
+) -> Iterator[PlannedLaunch]:
+    whole = PlannedLaunch(group, geometry, precision, demands, tiling, "whole", 0, tiling.parts)
     if tiling.barrier or tiling.parts == 1 or not group.stages:
         yield whole
         return

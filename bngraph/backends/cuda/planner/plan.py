@@ -7,7 +7,7 @@ from bngraph.backends.cuda.planner.cost import NEEDLESS_REREADING, load_of, micr
 from bngraph.backends.cuda.planner.demands import demands_of
 from bngraph.backends.cuda.planner.device import Device
 from bngraph.backends.cuda.planner.geometry import Geometry, geometries
-from bngraph.backends.cuda.planner.launch import Launch, launches_of
+from bngraph.backends.cuda.planner.launch import PlannedLaunch, launches_of
 from bngraph.backends.cuda.planner.tiling import tilings
 from bngraph.schedule.arrays import Call, Storage, dense_storage, dims_of
 from bngraph.schedule.fusion import Fusions, fuse
@@ -20,7 +20,7 @@ class Plan:
     call: Call
     device: Device
     schedule: Schedule
-    launches: tuple[Launch, ...]
+    launches: tuple[PlannedLaunch, ...]
     # The call's arrays and the temporaries, and the lengths of their axes.
     storage: Mapping[str, Storage]
     lengths: Mapping[str, tuple[int, ...]]
@@ -87,7 +87,7 @@ class _Planner:
 
     def plan(self, rank: int) -> Plan | None:
         """Takes the option of that rank in each full-size group, and the best in the others."""
-        launches: list[Launch] = []
+        launches: list[PlannedLaunch] = []
         total, distinct = 0.0, rank == 0
         for group in self.schedule.groups:
             self.place_temporaries(group)
@@ -118,7 +118,7 @@ class _Planner:
                 dims.sort(key=lambda dim: -abs(lead.strides.get(dim, 0)))
                 self.storage[store.name] = dense_storage(dims, self.lengths, "float64")
 
-    def settle(self, launch: Launch) -> None:
+    def settle(self, launch: PlannedLaunch) -> None:
         """Fixes the arrays whose form depends on the tiling."""
         group, geometry = launch.group, launch.geometry
         for store in group.column_sums:
@@ -133,7 +133,9 @@ class _Planner:
                 unpacked = self.storage[store.name]
                 self.storage[store.name] = replace(unpacked, packing=geometry.vector)
 
-    def options(self, group: Group, geometry: Geometry) -> Iterator[tuple[float, list[Launch]]]:
+    def options(
+        self, group: Group, geometry: Geometry
+    ) -> Iterator[tuple[float, list[PlannedLaunch]]]:
         precision = Precision(group, self.storage, self.call.dtype)
         demands = demands_of(group, geometry, precision, self.storage)
         sizes = {

@@ -1,12 +1,12 @@
 """The bytes that a plan moves between memory and the chip."""
 
-from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.graph.node import walk
-from bngraph.schedule.traffic import Traffic
+from bngraph.schedule.traffic import ByteCounts
 
 
-def launch_traffic(plan: Plan, launch: Launch) -> Traffic:
+def launch_traffic(plan: Plan, launch: PlannedLaunch) -> ByteCounts:
     group = launch.group
     roots = [node for level in launch.sweeps for node in group.sweep_roots(level)]
     roots += [store.node for store in launch.cell_stores]
@@ -24,4 +24,4 @@ def launch_traffic(plan: Plan, launch: Launch) -> Traffic:
         if partials := per_cell * launch.geometry.cells * launch.parts:
             writes |= {"partial sums": partials} if launch.phase != "merge" else {}
             reads |= {"partial sums": partials} if launch.phase != "sweep" else {}
-    return Traffic(reads, writes)
+    return ByteCounts(reads, writes)

@@ -39,7 +39,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardEntry:
     name: str
     parameters: tuple[Parameter, ...]
     results: tuple[str, ...]
@@ -54,7 +54,7 @@ class Entry:
     """A fragment may lack `forward`. `other_lines` has the fields that bngraph only passes on."""
 
     name: str
-    forward: Forward | None
+    forward: ForwardEntry | None
     arguments: tuple[Parameter, ...]
     outputs: tuple[str, ...]
     optional: tuple[str, ...] = ()
@@ -187,13 +187,13 @@ def _read_entry(name: str, fields: list[Field]) -> Entry:
     return entry
 
 
-def _read_forward(text: str) -> Forward:
+def _read_forward(text: str) -> ForwardEntry:
     found = re.fullmatch(r"(\w+)\s*(\(.*\))\s*->\s*(.*)", text)
     if not found:
         raise OptionError(
             f"cannot read `forward : {text}`: it should be NAME (ARGS) -> Tensor(out)"
         )
-    return Forward(found[1], _read_parameters(found[2]), _read_results(found[3]))
+    return ForwardEntry(found[1], _read_parameters(found[2]), _read_results(found[3]))
 
 
 def _read_parameters(text: str) -> tuple[Parameter, ...]:

@@ -13,10 +13,10 @@ from bngraph.targets.frame import channels_last, pattern_of
 from bngraph.targets.layer import Layer
 from bngraph.targets.paddle.positions import both_layouts, can_follow_layout
 from bngraph.targets.paddle.schema.attributes import POSITION_NAMES, switch_type
-from bngraph.targets.paddle.schema.entry import Entry, Forward, Parameter
+from bngraph.targets.paddle.schema.entry import Entry, ForwardEntry, Parameter
 from bngraph.targets.paddle.schema.operator import Operator
 from bngraph.targets.paddle.syntax import cpp_identifier, cpp_namer, value_text
-from bngraph.targets.saving import Saved
+from bngraph.targets.saving import Handoff
 
 _INFER_META = {
     1: "UnchangedInferMeta",
@@ -29,7 +29,7 @@ _INFER_META = {
 
 def generated_operator(rule: Rule, options: Mapping[str, Any]) -> Operator:
     layer = Layer(rule, options)
-    saved = Saved(layer, [list(derivative.results.values()) for derivative in layer.backwards])
+    saved = Handoff(layer, [list(derivative.results.values()) for derivative in layer.backwards])
     writer = _EntryWriter(layer, saved)
     return Operator(rule, options, writer.entry(), writer.bind, saved.values)
 
@@ -37,7 +37,7 @@ def generated_operator(rule: Rule, options: Mapping[str, Any]) -> Operator:
 class _EntryWriter:
     """`bind` records what each of the entry's names stands for."""
 
-    def __init__(self, layer: Layer, saved: Saved) -> None:
+    def __init__(self, layer: Layer, saved: Handoff) -> None:
         self.layer, self.signature, self.saved = layer, layer.signature, saved
         self.name, self.namer = cpp_identifier(layer.rule.name), cpp_namer()
         own = [*self.signature.inputs, *self.signature.switches, *self.signature.floats]
@@ -63,7 +63,7 @@ class _EntryWriter:
         tensors = _tensors([*(inputs[name] for name in listed), *saved, *cotangents])
         return Entry(
             f"{self.name}_grad",
-            Forward(self.name, (*_tensors(inputs.values()), *attributes), results),
+            ForwardEntry(self.name, (*_tensors(inputs.values()), *attributes), results),
             (*tensors, *(replace(each, default=None) for each in attributes)),
             tuple(self._named(f"{inputs[name]}_grad", name) for name in layer.differentiable),
             tuple(inputs[name] for name in layer.with_role("param") if self._is_optional(name)),

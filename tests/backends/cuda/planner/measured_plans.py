@@ -16,7 +16,7 @@ from bngraph.backends.cuda.planner.cost import Constants, Load, load_of, microse
 from bngraph.backends.cuda.planner.demands import demands_of
 from bngraph.backends.cuda.planner.device import DEVICES
 from bngraph.backends.cuda.planner.geometry import geometries
-from bngraph.backends.cuda.planner.launch import Launch
+from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.plan import plan_call
 from bngraph.backends.cuda.planner.tiling import BlockShape, Tiling, blocks_per_sm, shared_layout
 from bngraph.rules import batch_norm
@@ -67,7 +67,7 @@ def timed(plan, words, time):
     )
     if blocks_per_sm(shape.threads, 0, demands, H200) < given["BLOCKS_PER_SM"]:
         return Timed(time, None, tiling)
-    launch = Launch(group, geometry, precision, demands, tiling, "whole", 0, parts)
+    launch = PlannedLaunch(group, geometry, precision, demands, tiling, "whole", 0, parts)
     return Timed(time, load_of(launch, {n: plan.nbytes(n) for n in plan.storage}, H200), tiling)
 
 
