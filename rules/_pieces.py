@@ -24,5 +24,5 @@ def standardize(x: bg.Tensor, mean: bg.Tensor, var: bg.Tensor, eps: float) -> bg
 
 
 def blend(old: bg.Tensor, new: bg.Tensor, weight: float) -> bg.Tensor:
-    """A moving average that gives `weight` to the new value."""
-    return old + weight * (new - old)
+    """A moving average that gives `weight` to the new value. An infinite one stays so."""
+    return (1 - weight) * old + weight * new

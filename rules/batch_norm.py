@@ -27,8 +27,8 @@ def batch_norm(
         bg.require(count != 1, "batch statistics need more than one value per channel")
         mean = x.mean("n ...")
         var = ((x - mean) ** 2).mean("n ...")
-        running_mean.update(running_mean + momentum * (mean - running_mean))
-        running_var.update(running_var + momentum * (var * count / (count - 1) - running_var))
+        running_mean.update((1 - momentum) * running_mean + momentum * mean)
+        running_var.update((1 - momentum) * running_var + momentum * (var * count / (count - 1)))
     else:
         mean, var = running_mean, running_var
     inv_std = bg.rsqrt(var + eps)

@@ -13,7 +13,7 @@ from torch import nn
 import bngraph.torch
 from bngraph.backends.libraries import gpu_available
 from bngraph.bench.clocks import CardClock, Clock
-from bngraph.bench.model_networks import CLASSES, NETWORKS
+from bngraph.bench.model_networks import NETWORKS
 from bngraph.errors import OptionError
 
 MODELS = tuple(NETWORKS)
@@ -25,8 +25,7 @@ CONTENDERS: dict[str, Callable[[nn.Module], Any]] = {
 }
 
 _DTYPES = ("float32", "float16", "bfloat16")
-# The batch, the image's side, and a card's steps in one round or a CPU's seconds in all.
-_ON_CARD, _ON_CPU = (128, 224, 10), (16, 128, 20)
+_STEPS_ON_CARD, _SECONDS_ON_CPU = 10, 20
 # Each figure of a row, with its heading and its unit. Only a card replays a step from a graph.
 _COLUMNS = {"step_ms": ("wall ms", 1), "graph_ms": ("graph ms", 1), "peak_bytes": ("peak MB", 1e6)}
 _WARM_UP_STEPS, _ROUNDS = 3, 3
@@ -49,24 +48,25 @@ class _Trainer:
     def __init__(self, work: _Workload, contender: str, device: torch.device) -> None:
         torch.manual_seed(0)
         order = torch.channels_last if work.channels_last else torch.contiguous_format
-        model = NETWORKS[work.name]().to(device, memory_format=order)  # type: ignore[call-overload]
+        self.network = NETWORKS[work.name]
+        model = self.network.build().to(device, memory_format=order)  # type: ignore[call-overload]
         self.model, self.dtype = CONTENDERS[contender](model), getattr(torch, work.dtype)
         self.steps = work.steps
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-        shape = (work.batch, 3, work.side, work.side)
-        self.images = torch.randn(shape, device=device).contiguous(memory_format=order)
-        self.labels = torch.randint(CLASSES, (work.batch,), device=device)
+        self.inputs = self.network.inputs(work.batch, work.side).to(device)
+        if self.inputs.dim() == 4:
+            self.inputs = self.inputs.contiguous(memory_format=order)
 
     def step(self, _: int = 0) -> None:
         mixed = self.dtype is not torch.float32
-        with torch.autocast(self.images.device.type, self.dtype, mixed, cache_enabled=False):
-            loss = nn.functional.cross_entropy(self.model(self.images), self.labels)
+        with torch.autocast(self.inputs.device.type, self.dtype, mixed, cache_enabled=False):
+            loss = self.network.loss(self.model, self.inputs)
         loss.backward()  # type: ignore[no-untyped-call]
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     def peak_bytes(self) -> int:
-        if self.images.is_cuda:
+        if self.inputs.is_cuda:
             torch.cuda.reset_peak_memory_stats()
             self.step()
             return torch.cuda.max_memory_allocated()
@@ -76,7 +76,7 @@ class _Trainer:
         events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
         growth: int = max(accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
         momenta = [state["momentum_buffer"] for state in self.optimizer.state.values()]
-        held: list[torch.Tensor] = [*self.model.state_dict().values(), *momenta, self.images]
+        held: list[torch.Tensor] = [*self.model.state_dict().values(), *momenta, self.inputs]
         return growth + sum(tensor.nbytes for tensor in held)
 
 
@@ -153,10 +153,9 @@ def measure_model(
             raise OptionError(f"{unknown[0]!r} is no {what}: choose from {', '.join(known)}")
     on_card = on_card and gpu_available() and torch.cuda.is_available()
     clock = CardClock(_ROUNDS) if on_card else Clock(_ROUNDS)
-    usual = _ON_CARD if on_card else _ON_CPU
-    work = _Workload(
-        name, batch or usual[0], side or usual[1], dtype, channels_last, steps or usual[2]
-    )
+    usual = NETWORKS[name].on_card if on_card else NETWORKS[name].on_cpu
+    steps = steps or (_STEPS_ON_CARD if on_card else _SECONDS_ON_CPU)
+    work = _Workload(name, batch or usual[0], side or usual[1], dtype, channels_last, steps)
     was_tuning = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = True
     try:
@@ -176,9 +175,13 @@ def measure_model(
 def render_model(record: dict[str, Any]) -> str:
     order = "NHWC" if record["channels_last"] else "NCHW"
     shown = {key: each for key, each in _COLUMNS.items() if any(row[key] for row in record["rows"])}
+    side = record["side"]
+    items = (
+        f"texts of {side} tokens" if record["model"] == "llama" else f"images of {side} x {side}"
+    )
     lines = [
-        f"One training step of {record['model']} on {record['device']}: {record['batch']} images "
-        f"of {record['side']} x {record['side']}, {record['dtype']}, {order}",
+        f"One training step of {record['model']} on {record['device']}: {record['batch']} {items}, "
+        f"{record['dtype']}, {order}",
         "",
         " " * 18 + "".join(f"{heading:>10}" for heading, _ in shown.values()),
     ]

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Literal
@@ -95,9 +95,10 @@ def to_numpy(array: Any) -> Array:
     return np.array(array, np.float64)
 
 
-def likely_libraries(functions: Iterable[Any], device: str) -> list[str]:
+def likely_libraries(functions: Sequence[Any], device: str) -> list[str]:
     """The array libraries to try: those that the code names, then those that its file imports."""
-    named = [name for function in functions for name in _libraries_named(function)]
+    scopes = [getattr(_unwrapped(function), "__globals__", {}) for function in functions]
+    named = [*libraries_named(functions), *(_home(v) for scope in scopes for v in scope.values())]
     # Code that uses only methods names no library.
     choices = ["numpy", "torch"] if device == "cpu" else ["torch", "cupy"]
     ranked = dict.fromkeys([name for name in named if name in choices] or choices)
@@ -107,17 +108,21 @@ def likely_libraries(functions: Iterable[Any], device: str) -> list[str]:
     return installed
 
 
-def _libraries_named(function: Any) -> Iterator[str]:
-    plain = _unwrapped(function)
-    scope, used = getattr(plain, "__globals__", {}), names_used(function)
-    helpers = [scope[name] for name in used if inspect.isfunction(scope.get(name))]
-    used += [name for helper in helpers for name in names_used(helper)]
-    hints = " ".join(map(str, getattr(plain, "__annotations__", {}).values()))
-    if "Tensor" in hints or not _TORCH_WORDS.isdisjoint(used):
-        yield "torch"
-    for value in [*(scope.get(name) for name in used), *scope.values()]:
-        home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-        yield str(home).partition(".")[0]
+def libraries_named(functions: Iterable[Any]) -> Iterator[str]:
+    for function in functions:
+        plain = _unwrapped(function)
+        scope, used = getattr(plain, "__globals__", {}), names_used(function)
+        helpers = [scope[name] for name in used if inspect.isfunction(scope.get(name))]
+        used += [name for helper in helpers for name in names_used(helper)]
+        hints = " ".join(map(str, getattr(plain, "__annotations__", {}).values()))
+        if "Tensor" in hints or not _TORCH_WORDS.isdisjoint(used):
+            yield "torch"
+        yield from (_home(scope.get(name)) for name in used)
+
+
+def _home(value: object) -> str:
+    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    return str(home).partition(".")[0]
 
 
 def _unwrapped(function: Any) -> Any:

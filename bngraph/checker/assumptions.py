@@ -7,6 +7,7 @@ from typing import NamedTuple
 from bngraph.checker.constants import rounded_constants
 from bngraph.checker.reference import Reference
 from bngraph.checker.samples import label_tests
+from bngraph.checker.ties import without_ties
 from bngraph.frontends.axes import exact
 from bngraph.graph.node import INFINITY, ONE, ZERO, Node, const, mean_over, walk
 from bngraph.prover import Prover
@@ -36,8 +37,8 @@ def assumptions(reference: Reference, got: Node, want: Node) -> Iterator[Assumpt
             stages.append(Assumptions(replacements, conditions, counts))
             yield stages[-1]
     last = stages[-1]
-    if not reference.is_rule and (apart := untied(nodes, reference)):
-        stages.append(last._replace(conditions=[*last.conditions, *apart], ties=False))
+    if not reference.is_rule and (apart := without_ties(nodes, reference, last.replacements))[1]:
+        stages.append(Assumptions(apart[0], [*last.conditions, *apart[1]], last.positive, False))
         yield stages[-1]
     for rounded in rounded_constants(got, want):
         replacements = {**last.replacements, **rounded}
@@ -116,15 +117,3 @@ def _floors(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node, Node]]:
                 yield node, value, least
         elif node.op == "relu":
             yield node, node.args[0], ZERO
-
-
-def untied(nodes: Iterable[Node], reference: Reference) -> list[str]:
-    """That no comparison is tied. Nothing, where one always is, as with a maximum or a label."""
-    tests = [node for node in nodes if node.op in ("gt", "ge", "eq", "ne")]
-    labels = [source.node for source in reference.having("label").values()]
-    if any(arg.op in ("max", "position") or arg in labels for test in tests for arg in test.args):
-        return []
-    pairs = (
-        sorted(test.args, key=lambda arg: (-len(arg.axes), arg.op == "const")) for test in tests
-    )
-    return [f"{reference.show(a)} != {reference.show(b)}" for a, b in pairs if not a.boolean]

@@ -47,6 +47,8 @@ class PythonFunction:
     returns: Mapping[str, Dims]
     # Whether parameters and statistics have a half dtype too, or stay in float32.
     all_half: bool = False
+    # Whether its own forward stops some gradients, as a straight-through estimator does.
+    stops_gradients: bool = False
     # Where real runs note the instructions that they take.
     steps: set[Jump] | None = None
 
@@ -239,9 +241,11 @@ class PythonFunction:
             return has_gradient and not session.ask(self.freezing[name])
 
         omit([name for name in given if name not in upstream])
+        session.stops_gradients = self.stops_gradients
         found, saved = subject.forward(given, len(upstream), needs)
         shapes = [_without(self.takes[name].dims, ones) for name in upstream]
         outputs = [Value(traced_node(y, d), d) for y, d in zip(found, shapes, strict=False)]
+        session.stops_gradients = False
         omit(upstream if subject.takes_absent_cotangents(saved) else ())
         session.overwrites.clear()
         session.in_backward = subject.has_forward
@@ -260,7 +264,7 @@ class PythonFunction:
         def follow(session: Session) -> Traced:
             if session.circumstances:
                 raise Untraceable("the usual call is enough")
-            given = self.symbolic_arguments({})
+            given, session.stops_gradients = self.symbolic_arguments({}), self.stops_gradients
             outputs = self.subject.forward(given, 0, self.freezing.__contains__)[0]
             return session.traced({}, list(map(traced_value, outputs)))
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bngraph.checker import names
-from bngraph.checker.arrays import Handover
+from bngraph.checker.arrays import Handover, names_used
 from bngraph.checker.assumptions import idle_floors
 from bngraph.checker.calling import CallError
 from bngraph.checker.differences import forward_outputs, measuring
@@ -28,12 +28,13 @@ from bngraph.checker.reference import (
 )
 from bngraph.checker.request import Wiring
 from bngraph.checker.samples import Recipe, draw, inside_domain, usual_sizes
-from bngraph.checker.subjects import Subject
+from bngraph.checker.subjects import Pair, Subject
 from bngraph.errors import OptionError, RuleError
 from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, from_dims, shape_of
 from bngraph.frontends.traces import Untraceable
+from bngraph.frontends.tracing.surroundings import reached
 from bngraph.graph.evaluation import Array
-from bngraph.graph.node import input_node, substitution, walk
+from bngraph.graph.node import ZERO, input_node, substitution, walk
 from bngraph.graph.patterns import Pattern, parse_pattern
 from bngraph.graph.signature import Declaration, Input
 from bngraph.graph.trace import unused_name
@@ -41,6 +42,7 @@ from bngraph.graph.trace import unused_name
 _ROLES = ("data", "param", "state", "mask", "label")
 _STATE = re.compile("running|moving")
 _SPREAD = re.compile("var|std")
+_STOPS = {"detach", "detach_", "data", "no_grad"}
 _DEFAULT_EPS = 1e-5
 
 
@@ -129,8 +131,21 @@ class OwnForward:
         if unused := bare.sources.keys() - {value.node.attr for value in forward.takes.values()}:
             takes = ", ".join(self.subject.parameters)
             raise OptionError(f"the forward has no argument {min(unused)!r}: it takes {takes}")
-        reference = _completed(forward, Handover(device=handover.device))
-        return replace(match_function(self.subject, reference, wiring, self.kind), library=library)
+        # In a Function nothing is recorded, so `detach` means nothing there.
+        used = {name for each in reached(self.subject.functions[:1]) for name in names_used(each)}
+        stops = library == "torch" and isinstance(self.subject, Pair) and bool(used & _STOPS)
+        plain = Handover(device=handover.device)
+        reference = _completed(replace(forward, stops_gradients=stops), plain)
+        if stops and reference.untraced and "numpy" not in used:
+            raise OptionError(
+                f"the forward stops gradients, which finite differences cannot see, and it cannot "
+                f"be traced ({reference.untraced}): write it as a rule"
+            )
+        # A forward that stops every gradient only meant to keep autograd out of the way.
+        if stops and all(gradient is ZERO for gradient in reference.gradients.values()):
+            stops, reference = False, _completed(forward, plain)
+        function = match_function(self.subject, reference, wiring, self.kind)
+        return replace(function, library=library, stops_gradients=stops)
 
     def _inputs_only(self, runs: Mapping[str, Dim], floats: Mapping[str, float]) -> Reference:
         sources: dict[str, Drawn] = {}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
 
-from bngraph.checker.arrays import names_used
+from bngraph.checker.arrays import libraries_named, names_used
 from bngraph.checker.candidates import Candidate
 from bngraph.checker.examination import Examination, examine
 from bngraph.checker.function import PythonFunction
@@ -33,10 +33,21 @@ def judge(
     else:
         found = [examine(start, request.options) for start in starts]
     truth = request.rule.name if request.rule else "its own forward"
-    return _joined(found, f"{name} against {truth}")
+    return _joined(found, f"{name} against {truth}", _guessed_library(found[0], libraries))
 
 
-def _joined(found: list[Examination], subject: str) -> Report:
+def _guessed_library(found: Examination, libraries: Sequence[str]) -> list[str]:
+    """A condition, for code that names no library and uses a method on which they differ."""
+    candidate = found.tester.candidate
+    if not isinstance(candidate, PythonFunction) or len(libraries) < 2:
+        return []
+    functions = candidate.subject.functions
+    used = {name for each in functions for name in names_used(each)}
+    is_open = {"var", "std"} & used and not set(libraries) & set(libraries_named(functions))
+    return [f"the arrays are {candidate.library}'s"] if is_open else []
+
+
+def _joined(found: list[Examination], subject: str, given: list[str]) -> Report:
     """One report for all ranks. Code that fixes its axes answers only for the rank it suits."""
     wrong = [each for each in found if each.refuted]
     right = [each for each in found if not each.refuted]
@@ -53,6 +64,7 @@ def _joined(found: list[Examination], subject: str) -> Report:
         if output.verdict is Verdict.PROVED:
             conditions = [c for each in shown for c in each.proof.conditions.get(name[1:], ())]
             conditions += [f"the rank is {_ranks(right)}"] if notes else []
+            conditions += given
             outputs[name] = replace(output, conditions=list(dict.fromkeys(conditions)))
     switches = switches_text({k: v for k, v in reference.constants.items() if k != "layout"})
     axes = f"axes {dims_text(reference.first.dims)}" if len(shown) == 1 else f"rank {_ranks(shown)}"

@@ -10,6 +10,9 @@ from typing import Any
 
 from bngraph.checker import names
 from bngraph.errors import OptionError
+from bngraph.frontends.tracing.array import Symbolic
+from bngraph.frontends.tracing.session import ACTIVE
+from bngraph.frontends.tracing.sizes import Size
 
 Parameters = Mapping[str, inspect.Parameter]
 # Whether the argument of that name needs a gradient.
@@ -153,7 +156,10 @@ class LayerObject(Pair):
         first = next(name for name in self.parameters if is_array(values.get(name)))
         others = {n: copy.deepcopy(v) if is_array(v) else v for n, v in values.items()}
         pair.forward({**others, first: values[first] * 0 + 1}, outputs)
+        kept = {n: v for n, v in vars(layer).items() if isinstance(v, Size | Symbolic)}
         results, saved = pair.forward(values, outputs)
+        if any(vars(layer).get(name) is value for name, value in kept.items()):
+            ACTIVE.get().assume("each call has the shape of the first")
         return results, (pair, saved)
 
     def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:

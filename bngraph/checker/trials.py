@@ -161,8 +161,13 @@ class Tester:
             }
         truth = {name: reference.gradients[name] for name in self.candidate.returns}
         truth |= zip(reference.having("cotangent"), (y for y, _ in reference.seeds), strict=True)
-        roots = [*truth.values(), *self.graphs.values()]
-        found = estimate(roots, sample.by_node, sample.sizes, self.unit, ties=reference.is_rule)
+        at = sample.by_node, sample.sizes, self.unit
+        if reference.is_rule:
+            found = estimate([*truth.values(), *self.graphs.values()], *at, ties=True)
+        else:
+            # Only the forward's own kinks leave the answer open.
+            found = estimate(truth.values(), *at, ties=False)
+            found += estimate(self.graphs.values(), *at, ties=True)
         own = {
             name: np.nan_to_num(each.error, posinf=0)
             for name, each in zip(self.graphs, found[len(truth) :], strict=True)

@@ -31,6 +31,10 @@ def softplus(x: Node, beta: Operand = 1, threshold: Operand = 20) -> Node:
     return apply("where", apply("gt", scaled, threshold), x, smooth)
 
 
+def mish(x: Node) -> Node:
+    return x * apply("tanh", softplus(x))
+
+
 def min_over(x: Node, axes: Iterable[str]) -> Node:
     return -max_over(-x, axes)
 

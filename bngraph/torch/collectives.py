@@ -7,7 +7,10 @@ import torch
 import torch.distributed as dist
 
 from bngraph.backends.interface import Runner
+from bngraph.backends.operations.evaluation import Space
+from bngraph.graph.node import Node
 from bngraph.schedule.arrays import Call
+from bngraph.schedule.sharding import spans
 from bngraph.schedule.sharding_setting import ShardedSetting
 
 # Operators take a process group by its name; this one stands for the default group.
@@ -73,3 +76,35 @@ class ShardedRunner:
         if self.counts and all(values[name].is_cpu for name in self.counts.values()):
             self.setting.check_counts({n: float(values[name]) for n, name in self.counts.items()})
         return self.finish(values, places)
+
+
+class _AllReduce(torch.autograd.Function):
+    """Each rank's loss depends on the sum, so its gradient is a sum over ranks too."""
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, group: str) -> torch.Tensor:
+        ctx.group, total = group, value.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=_resolve(group))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: torch.Tensor) -> Any:
+        return _AllReduce.apply(cotangent, ctx.group), None
+
+
+class ShardedSpace(Space):
+    """For PyTorch operations on one rank's part of `axis`, differentiable to any order."""
+
+    def __init__(self, *space: Any, axis: str, ranks: Ranks) -> None:
+        super().__init__(*space)
+        self.axis, self.ranks = axis, ranks
+
+    def completed(self, node: Node, value: Any) -> Any:
+        if not spans(node, self.axis):
+            return value
+        own, rank = self.tensor(value, self.wide), dist.get_rank(_resolve(self.ranks.group))
+        rows = torch.stack(
+            [own if at == rank else torch.zeros_like(own) for at in range(self.ranks.size)]
+        )
+        gathered = _AllReduce.apply(rows, self.ranks.group)
+        return getattr(gathered, {"size": "sum", "max": "amax"}.get(node.op, node.op))(0)

@@ -87,12 +87,14 @@ def _forward_tape(passes: Passes, updated: tuple[str, ...]) -> tuple[TensorTape,
     return TensorTape(roots, set(inputs.values())), inputs
 
 
-def forward(setting: Setting, given: Mapping[str, Any]) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """The outputs, and the new value of each state. Nothing is overwritten."""
+def forward(
+    setting: Setting, given: Mapping[str, Any], sharded: Space | None = None
+) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """The outputs, and each state's new value unless it is `sharded`. Nothing is overwritten."""
     passes, patterns, binding = setting.passes, setting.patterns, setting.binding
-    updated = tuple(name for name in setting.binding.live_updates if name in given)
+    updated = () if sharded else tuple(name for name in binding.live_updates if name in given)
     tape, inputs = _forward_tape(passes, updated)
-    space = _space(setting, given[setting.trace.signature.first.name])
+    space = sharded or _space(setting, given[setting.trace.signature.first.name])
     declared = setting.trace.signature.inputs
     # Autograd may save state, and the update would then change it.
     copies = {n: given[n].clone() for n in given if n in declared and declared[n].role == "state"}

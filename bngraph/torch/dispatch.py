@@ -107,11 +107,19 @@ def _run_unusual(
 
 
 def exporting() -> bool:
-    """An exported program gets PyTorch's own operators, so that it runs without bngraph."""
+    """An exported program gets PyTorch's own operators, which the tools that follow expect."""
     if torch.compiler.is_dynamo_compiling():
-        # Dynamo 2.11 says yes to any compile. The question comes again inside the graph.
-        return False
+        return torch.compiler.is_exporting()
+    if torch._C._are_functorch_transforms_active():
+        transforms = (each.key() for each in get_interpreter_stack() or ())
+        if TransformType.Functionalize in transforms:
+            return True
     return torch.compiler.is_exporting() or torch._C._is_tracing()
+
+
+def is_plainly_eager() -> bool:
+    """Whether no tracer, compiler or transform is looking."""
+    return not (torch.compiler.is_compiling() or eager.transformed() or _traced())
 
 
 def _wants_operator(values: Mapping[str, Any]) -> bool:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from bngraph.support.memo import remember
-from bngraph.torch import composite
 from bngraph.torch.collectives import ranks_of
 from bngraph.torch.modes import Mode
 from bngraph.torch.prepared import Described, PreparedForward, describe, refuse_when_sharded
@@ -60,9 +59,10 @@ class Bngraph(torch.autograd.Function):
             given := describe(zip(names, values, strict=True))
         ):
             return None, *case.gradients(forward.wrt, given, packed)
-        refuse_when_sharded(case.ranks, "higher or batched derivatives")
+        if transformed() or not torch.is_grad_enabled():
+            refuse_when_sharded(case.ranks, "batched derivatives")
         named = dict(zip(names, values, strict=True))
-        return None, *composite.backward(case.setting, forward.wrt, named, packed)
+        return None, *case.differentiable_gradients(forward.wrt, named, packed)
 
 
 # `Function.apply` first looks for what `torch.func` leaves behind, which `describe` has refused.

@@ -13,6 +13,8 @@ from torch.nn import functional as stock
 
 from bngraph import rules
 from bngraph.errors import ArrayError, OptionError, ShapeError
+from bngraph.graph.node import Node
+from bngraph.torch.activations import followed_by
 from bngraph.torch.dispatch import run
 from bngraph.torch.modes import Mode, mode_of
 from bngraph.torch.stock_calls import (
@@ -32,9 +34,11 @@ _LAYER_NORM = mode_of(rules.layer_norm, {}, open_axis="*d")
 _RMS_NORM = mode_of(rules.rms_norm, {}, open_axis="*d")
 
 
-def _attempt(mode: Mode, input: Tensor, *rest: Any, lengths: tuple[int, ...] = ()) -> Tensor | None:
+def _attempt(
+    mode: Mode, input: Tensor, *rest: Any, lengths: tuple[int, ...] = (), then: Node | None = None
+) -> Tensor | None:
     try:
-        return run(mode, (laid_out(input), *rest), lengths)[0]
+        return run(followed_by(mode, then) if then else mode, (laid_out(input), *rest), lengths)[0]
     except (ArrayError, OptionError, ShapeError):
         return None
 
@@ -52,7 +56,7 @@ def batch_norm(
     """As `torch.nn.functional.batch_norm`."""
     tensors, output = (weight, bias, running_mean, running_var), None
     if ordinary_batch_norm(input, tensors, training, eps):
-        mode = BATCH_NORM["plain", bool(training)]
+        mode = BATCH_NORM[bool(training)]
         output = _attempt(mode, autocast("batch_norm", input), *tensors, eps, momentum)
     if output is None:
         return stock.batch_norm(
@@ -72,19 +76,25 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.instance_norm`."""
-    tensors, output = (weight, bias, running_mean, running_var), None
-    if ordinary(input, tensors) and (running_mean is None) == (running_var is None):
-        if not use_input_stats:
-            output = _attempt(BATCH_NORM["plain", False], input, *tensors, eps, momentum)
-        elif running_mean is not None:
-            output = _attempt(TRACKED_INSTANCE_NORM, input, *tensors, eps, momentum)
-        elif any(length != 1 for length in input.shape[2:]):
-            output = _attempt(_INSTANCE_NORM, input, weight, bias, eps)
-    if output is None:
-        return stock.instance_norm(
-            input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
-        )
-    return output
+    arguments = input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    output = try_instance_norm(*arguments)
+    return stock.instance_norm(*arguments) if output is None else output
+
+
+def try_instance_norm(
+    input: Tensor, mean: Tensor | None, var: Tensor | None, weight: Tensor | None,
+    bias: Tensor | None, use_input_stats: bool, momentum: float, eps: float,
+    then: Node | None = None,
+) -> Tensor | None:  # fmt: skip
+    """Each `try_` function gives `None` for a call that no rule takes. `then` is an activation."""
+    tensors = weight, bias, mean, var
+    if not ordinary(input, tensors) or (mean is None) != (var is None):
+        return None
+    if mean is not None or not use_input_stats:
+        mode = TRACKED_INSTANCE_NORM if use_input_stats else BATCH_NORM[False]
+        return _attempt(mode, input, *tensors, eps, momentum, then=then)
+    has_spread = any(length != 1 for length in input.shape[2:])
+    return _attempt(_INSTANCE_NORM, input, weight, bias, eps, then=then) if has_spread else None
 
 
 def group_norm(
@@ -95,10 +105,18 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.group_norm`."""
-    cast, output = autocast("group_norm", input), None
-    if ordinary(cast, (weight, bias)) and _has_groups(input, num_groups):
-        output = _attempt(_GROUP_NORM, cast, weight, bias, eps, lengths=(num_groups,))
+    output = try_group_norm(input, num_groups, weight, bias, eps)
     return stock.group_norm(input, num_groups, weight, bias, eps) if output is None else output
+
+
+def try_group_norm(
+    input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float,
+    then: Node | None = None,
+) -> Tensor | None:  # fmt: skip
+    cast = autocast("group_norm", input)
+    if not (ordinary(cast, (weight, bias)) and _has_groups(input, groups)):
+        return None
+    return _attempt(_GROUP_NORM, cast, weight, bias, eps, lengths=(groups,), then=then)
 
 
 def layer_norm(
@@ -109,12 +127,20 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
-    cast, output = autocast("layer_norm", input), None
-    if ordinary(cast, (weight, bias)) and _is_shape(normalized_shape):
-        output = _attempt(_LAYER_NORM, cast, weight, bias, eps, lengths=tuple(normalized_shape))
+    output = try_layer_norm(input, normalized_shape, weight, bias, eps)
     if output is None:
         return stock.layer_norm(input, normalized_shape, weight, bias, eps)
     return output
+
+
+def try_layer_norm(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float,
+    then: Node | None = None,
+) -> Tensor | None:  # fmt: skip
+    cast = autocast("layer_norm", input)
+    if not (ordinary(cast, (weight, bias)) and _is_shape(shape)):
+        return None
+    return _attempt(_LAYER_NORM, cast, weight, bias, eps, lengths=tuple(shape), then=then)
 
 
 def rms_norm(
@@ -124,12 +150,20 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`."""
-    cast, output = autocast("rms_norm", input), None
-    if ordinary(cast, (weight,), any_floats=True) and _is_shape(normalized_shape):
-        computed_in = torch.float64 if input.dtype is torch.float64 else torch.float32
-        small = torch.finfo(computed_in).eps if eps is None else eps
-        output = _attempt(_RMS_NORM, cast, weight, small, lengths=tuple(normalized_shape))
+    output = try_rms_norm(input, normalized_shape, weight, eps)
     return stock.rms_norm(input, normalized_shape, weight, eps) if output is None else output
+
+
+def try_rms_norm(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None,
+    then: Node | None = None,
+) -> Tensor | None:  # fmt: skip
+    cast = autocast("rms_norm", input)
+    if not (ordinary(cast, (weight,), any_floats=True) and _is_shape(shape)):
+        return None
+    computed_in = torch.float64 if input.dtype is torch.float64 else torch.float32
+    small = torch.finfo(computed_in).eps if eps is None else eps
+    return _attempt(_RMS_NORM, cast, weight, small, lengths=tuple(shape), then=then)
 
 
 def _has_groups(input: Tensor, groups: int) -> bool:

@@ -10,11 +10,13 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from bngraph.backends.operations.evaluation import widest_dtype
 from bngraph.errors import ArrayError, OptionError, ShapeError
+from bngraph.graph.node import Node
 from bngraph.torch import functional
+from bngraph.torch.activations import followed_by
 from bngraph.torch.collectives import group_to_sync
 from bngraph.torch.dispatch import exporting, run
 from bngraph.torch.stock_calls import BATCH_NORM, autocast, laid_out, ordinary_batch_norm
-from bngraph.torch.subclassing import ORIGINALS, Converted
+from bngraph.torch.subclassing import CONVERTED, ORIGINALS, Converted
 
 
 def leaf_call(module: nn.Module, *inputs: Any) -> Any:
@@ -23,8 +25,13 @@ def leaf_call(module: nn.Module, *inputs: Any) -> Any:
     return tracer.create_proxy("call_module", tracer.path_of_module(module), inputs, {})
 
 
-def normalize(layer: _BatchNorm, input: Tensor, following: str = "plain", *residual: Tensor) -> Any:
-    """A batch norm layer's forward, with the `relu` or `add_relu` that follows it."""
+def defers_to_the_compiler(layer: nn.Module) -> bool:
+    """A compiler cannot fuse or recompute through a kernel, so it gets the model's own code."""
+    return CONVERTED in layer.__dict__ and torch.compiler.is_compiling()
+
+
+def normalize(layer: _BatchNorm, input: Tensor, then: Node | None = None, *residual: Tensor) -> Any:
+    """A batch norm layer's forward. With an activation, `None` if no rule takes the call."""
     layer._check_input_dim(input)  # type: ignore[no-untyped-call]
     training, group = layer.training, None
     if isinstance(layer, nn.SyncBatchNorm):
@@ -37,16 +44,28 @@ def normalize(layer: _BatchNorm, input: Tensor, following: str = "plain", *resid
         counter = _held(layer, "num_batches_tracked") if training else None
     from_batch = bool(training) or (mean is None and var is None)
     tensors = weight, bias, mean, var
-    if group is not None or ordinary_batch_norm(input, tensors, from_batch, layer.eps):
+    # PyTorch's own forward cannot be compiled with `momentum=None`.
+    defers = defers_to_the_compiler(layer) and layer.momentum is not None
+    if group is not None or (
+        not defers and ordinary_batch_norm(input, tensors, from_batch, layer.eps)
+    ):
+        mode = (
+            followed_by(BATCH_NORM[from_batch], then, adds=bool(residual))
+            if then
+            else BATCH_NORM[from_batch]
+        )
         x = laid_out(autocast("batch_norm", input))
         arguments = (x, *tensors, *residual, layer.eps, _momentum(layer.momentum, counter))
         try:
-            return run(BATCH_NORM[following, from_batch], arguments, (), group, counter)[0]
+            return run(mode, arguments, (), group, counter)[0]
         except (ArrayError, OptionError, ShapeError):
             if group is not None:
                 raise
-    output = _by_pytorch(layer, input, counter)
-    return output if following == "plain" else torch.relu(sum(residual, output))
+    return None if then else _by_pytorch(layer, input, counter)
+
+
+def _library(layer: nn.Module) -> Any:
+    return nn.functional if defers_to_the_compiler(layer) else functional
 
 
 def _held(layer: nn.Module, name: str) -> Any:
@@ -81,6 +100,9 @@ class BatchNorm(Converted, _BatchNorm):
     def forward(self, input: Tensor) -> Any:
         return leaf_call(self, input) if isinstance(input, Proxy) else normalize(self, input)
 
+    def activated(self, x: Tensor, activation: Node) -> Any:
+        return normalize(self, x, activation)
+
 
 class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
     """As `torch.nn.BatchNorm1d`."""
@@ -111,17 +133,23 @@ class InstanceNorm(Converted, _InstanceNorm):
     def forward(self, input: Tensor) -> Any:
         return leaf_call(self, input) if isinstance(input, Proxy) else super().forward(input)
 
-    def _apply_instance_norm(self, input: Tensor) -> Tensor:
-        return functional.instance_norm(
-            input,
-            self.running_mean,
-            self.running_var,
-            self.weight,
-            self.bias,
+    def _apply_instance_norm(self, input: Tensor) -> Any:
+        return _library(self).instance_norm(input, *self._arguments())
+
+    def _arguments(self) -> tuple[Any, ...]:
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        return (
+            *tensors,
             self.training or not self.track_running_stats,
             self.momentum or 0.0,
             self.eps,
         )
+
+    def activated(self, x: Tensor, activation: Node) -> Tensor | None:
+        is_batch = x.dim() == self._get_no_batch_dim() + 1  # type: ignore[no-untyped-call]
+        if not is_batch or x.shape[1] != self.num_features:
+            return None
+        return functional.try_instance_norm(x, *self._arguments(), activation)  # type: ignore[call-arg]
 
 
 class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d):
@@ -142,7 +170,12 @@ class GroupNorm(Converted, nn.GroupNorm):
     def forward(self, input: Tensor) -> Any:
         if isinstance(input, Proxy):
             return leaf_call(self, input)
-        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        return _library(self).group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+    def activated(self, x: Tensor, activation: Node) -> Tensor | None:
+        return functional.try_group_norm(
+            x, self.num_groups, self.weight, self.bias, self.eps, activation
+        )
 
 
 class LayerNorm(Converted, nn.LayerNorm):
@@ -151,7 +184,12 @@ class LayerNorm(Converted, nn.LayerNorm):
     def forward(self, input: Tensor) -> Any:
         if isinstance(input, Proxy):
             return leaf_call(self, input)
-        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        shape = self.normalized_shape
+        return _library(self).layer_norm(input, shape, self.weight, self.bias, self.eps)
+
+    def activated(self, x: Tensor, activation: Node) -> Tensor | None:
+        shape = self.normalized_shape
+        return functional.try_layer_norm(x, shape, self.weight, self.bias, self.eps, activation)
 
 
 class RMSNorm(Converted, nn.RMSNorm):
@@ -160,7 +198,10 @@ class RMSNorm(Converted, nn.RMSNorm):
     def forward(self, x: Tensor) -> Any:
         if isinstance(x, Proxy):
             return leaf_call(self, x)
-        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return _library(self).rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+    def activated(self, x: Tensor, activation: Node) -> Tensor | None:
+        return functional.try_rms_norm(x, self.normalized_shape, self.weight, self.eps, activation)
 
 
 DROP_INS: dict[type[nn.Module], type[Converted]] = {

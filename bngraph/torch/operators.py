@@ -19,7 +19,6 @@ from bngraph.backends.operations.runner import allocate
 from bngraph.errors import ArrayError, BackendError
 from bngraph.schedule.arrays import ITEM_BYTES, Form
 from bngraph.support.memo import remember
-from bngraph.torch import composite
 from bngraph.torch.checkpointing import may_be_checkpointed, never_recomputed, recomputed_state
 from bngraph.torch.collectives import ranks_of
 from bngraph.torch.modes import MODES, Mode
@@ -30,7 +29,6 @@ from bngraph.torch.prepared import (
     checked_device,
     describe,
     forms_of,
-    refuse_when_sharded,
 )
 
 _DTYPES = list(ITEM_BYTES)
@@ -208,8 +206,7 @@ def _differentiate(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
     mode, names = case.mode, (*case.floats, *kept, *case.cotangents)
     values = dict(zip(names, (*numbers, *ctx.saved_tensors, *cotangents), strict=False))
     if torch.is_grad_enabled():
-        refuse_when_sharded(group, "higher derivatives")
-        found = composite.backward(case.setting, tuple(compress(mode.names, wanted)), values, {})
+        found = case.differentiable_gradients(tuple(compress(mode.names, wanted)), values, {})
     else:
         arguments = _flattened(mode, case.backward_names, values)
         found = torch.ops.bngraph.backward(*arguments, lengths, group, _encoded(case), wanted)

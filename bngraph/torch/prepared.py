@@ -13,6 +13,7 @@ from bngraph.backends.libraries.pytorch import layer_library
 from bngraph.backends.operations.runner import form_of
 from bngraph.backends.table import use_backend
 from bngraph.errors import ArrayError, BackendError, OptionError
+from bngraph.graph.node import walk
 from bngraph.runtime.specialization import Specialization
 from bngraph.schedule.arrays import (
     FLOATS,
@@ -24,7 +25,7 @@ from bngraph.schedule.arrays import (
 from bngraph.schedule.sharding_setting import ShardedSetting
 from bngraph.support.memo import remember
 from bngraph.torch import composite
-from bngraph.torch.collectives import Ranks, ShardedRunner
+from bngraph.torch.collectives import Ranks, ShardedRunner, ShardedSpace
 from bngraph.torch.modes import Mode
 
 PLAIN_TENSORS = (Tensor, Parameter)
@@ -112,7 +113,9 @@ class PreparedCase(Specialization):
         passes, trace = self.setting.passes, mode.trace
         self.outputs = tuple(passes.output_names.values())
         self.cotangents = tuple(node.attr for node in trace.cotangents.values())
-        again = [] if ranks else composite.needed_again(passes)
+        read = (node.attr for node in walk(trace.outputs.values()) if node.op == "input")
+        whole = [name for name in read if name in forms and name not in passes.saved]
+        again = [n for n in whole if n in trace.inputs] if ranks else composite.needed_again(passes)
         # The tensors that the backward is given, and the state among them, which is copied.
         self.kept = tuple(name for name in (*passes.saved, *again) if name not in trace.floats)
         self.copied = tuple(name for name in again if mode.names.index(name) in mode.state_slots)
@@ -136,6 +139,24 @@ class PreparedCase(Specialization):
             remember(self.backwards, (wrt, key), ready)
         results, names = ready(values, addresses), self.setting.passes.gradient_names
         return [results[names[name]] for name in wrt]
+
+    def differentiable_gradients(
+        self, wrt: tuple[str, ...], values: Mapping[str, Any], packed: Mapping[str, Storage]
+    ) -> Sequence[Tensor]:
+        """Over several ranks, autograd differentiates the forward again, collectives included."""
+        if not (self.ranks and self.mode.batch_axis):
+            return composite.backward(self.setting, wrt, values, packed)
+        lengths, dtype = self.setting.binding.lengths, self.setting.dtype
+        space = ShardedSpace(
+            lengths, dtype, self.device, axis=self.mode.batch_axis, ranks=self.ranks
+        )
+        # A view of each, since one tensor may be given as two inputs.
+        leaves = {name: values[name].view_as(values[name]) for name in wrt}
+        outputs = composite.forward(self.setting, {**values, **leaves}, space)[0]
+        cotangents = [values[name] for name in self.cotangents]
+        return torch.autograd.grad(
+            outputs, list(leaves.values()), cotangents, create_graph=True, materialize_grads=True
+        )
 
     def backward_forms(self, values: Mapping[str, Any]) -> dict[str, Form]:
         read = {*self.setting.passes.saved, *self.cotangents}

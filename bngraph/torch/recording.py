@@ -2,7 +2,7 @@
 
 `torch.fx` would fix whatever the forward reads at that moment: `self.training`, a random number,
 the absence of a hook. Here every function that it calls is recorded and called again, every
-attribute that it reads is guarded, and whatever is neither makes the forward `Untraceable`.
+attribute that it reads is guarded, and whatever is neither makes the forward `Unrecordable`.
 """
 
 import builtins
@@ -49,7 +49,10 @@ class ForwardRecording:
 
     def __init__(self, module: nn.Module, forward: Any, training: bool) -> None:
         self.module, self.training = module, training
-        self.guards: list[Guard] = []
+        self._guards: dict[Path, list[Guard]] = {}
+        # The modules that the steps so far have used, and whether one of those has a hook.
+        self._used: set[Path] = set()
+        self._steps_seen, self._is_hooked = 0, False
         parameters = list(inspect.signature(forward, follow_wrapped=False).parameters.values())[1:]
         if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
             raise Unrecordable("it takes *args or **kwargs")
@@ -61,12 +64,19 @@ class ForwardRecording:
     def guard(self, path: Path, test: Callable[[Any, Any], bool], expected: Any) -> None:
         """Guards run in order, so a module's comes before those of its attributes."""
         guard, weakest = Guard(path, test, expected), Guard(path, is_instance, nn.Module)
-        if guard in self.guards or (guard == weakest and any(g.path == path for g in self.guards)):
+        own = self._guards.setdefault(path, [])
+        if guard in own or (guard == weakest and own):
             return
-        if test is is_quiet and weakest in self.guards:
-            self.guards[self.guards.index(weakest)] = guard
+        if test is is_quiet and weakest in own:
+            own[own.index(weakest)] = guard
         else:
-            self.guards.append(guard)
+            own.append(guard)
+
+    @property
+    def guards(self) -> tuple[Guard, ...]:
+        return tuple(
+            guard for path in sorted(self._guards, key=len) for guard in self._guards[path]
+        )
 
     def rebound(self, function: Any) -> Callable[..., Any]:
         """`function`, seeing stand-ins for all that lies outside it."""
@@ -113,13 +123,15 @@ class ForwardRecording:
         """Guards run first. A call may set the module's own attributes, and a hook anyone's."""
         used = [
             each.path
-            for step in self.steps
+            for step in self.steps[self._steps_seen :]
             for each in step.operands()
             if isinstance(each, AttributeRead) and (each.path or step.function is not getattr)
         ]
         modules = (inner for path in used for inner in look_up(self.module, path).modules())
-        hooked = any(each._forward_hooks or each._forward_pre_hooks for each in modules)
-        return hooked or any(owner[: len(path)] == path for path in used)
+        self._is_hooked |= any(each._forward_hooks or each._forward_pre_hooks for each in modules)
+        self._steps_seen = len(self.steps)
+        self._used.update(used)
+        return self._is_hooked or any(owner[:n] in self._used for n in range(len(owner) + 1))
 
 
 def _is_function(value: object) -> bool:

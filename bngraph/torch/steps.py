@@ -170,9 +170,8 @@ def as_function(steps: Sequence[RecordedStep], returned: Any) -> Callable[..., A
         is_method = isinstance(step.function, str)
         callee = f"{arguments.pop(0)}.{step.function}" if is_method else text(step.function)
         lines.append(f"{names[step]} = {callee}({', '.join(arguments)})")
-        lines += [
-            f"del {names[s]}" for s, last in last_use.items() if last is step and s not in kept
-        ]
+        own = dict.fromkeys(each for each in step.operands() if isinstance(each, RecordedStep))
+        lines += [f"del {names[s]}" for s in own if last_use[s] is step and s not in kept]
     lines.append(f"return {text(returned)}")
     exec(compile("\n    ".join(lines), "<forward fused by bngraph>", "exec"), scope)
     function: Callable[..., Any] = scope["fused"]

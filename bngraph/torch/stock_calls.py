@@ -49,14 +49,9 @@ def tracked_instance_norm(
 
 
 TRACKED_INSTANCE_NORM = mode_of(tracked_instance_norm, {})
-# By what follows the norm, and by whether batch statistics are used.
+# By whether batch statistics are used.
 BATCH_NORM = {
-    (following, training): mode_of(rule, {"training": training}, batch_axis="n")
-    for following, rule in (
-        ("plain", rules.batch_norm),
-        ("relu", rules.batch_norm_relu),
-        ("add_relu", rules.batch_norm_add_relu),
-    )
+    training: mode_of(rules.batch_norm, {"training": training}, batch_axis="n")
     for training in (False, True)
 }
 

@@ -1,18 +1,35 @@
 """Conversion changes a module's class and nothing else, so all that the module holds is kept."""
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from bngraph.graph.node import Node
 
 # Each class that conversion gives to modules, and the class that they had.
 ORIGINALS: dict[type, type[nn.Module]] = {}
+# The attribute that `convert` sets on each norm. It holds the layer's `Notes`.
+CONVERTED = "_bngraph_notes"
 _blends: dict[tuple[type, type], type] = {}
+
+
+@dataclass
+class Notes:
+    """What has become of one norm, for the report."""
+
+    rule: str = ""
+    left: str = ""
 
 
 class Converted(nn.Module):
     """A module that runs bngraph's rules in place of its original class's forward."""
+
+    def activated(self, x: Tensor, activation: Node) -> Tensor | None:
+        """The forward and an activation as one rule, or `None` if that cannot be done."""
+        return None
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot call the kernels, so it gets the original, with the same tensors."""
@@ -59,3 +76,4 @@ def restore(module: nn.Module) -> None:
     if original := ORIGINALS.get(class_of(module)):
         set_class(module, original)
         vars(module).pop("_fused_forwards", None)
+    vars(module).pop(CONVERTED, None)

@@ -1,11 +1,13 @@
-"""Forwards for those of timm's norm layers that have their own. timm is never imported."""
+"""Forwards for timm's norm layers. Stored models hold these names. timm is never imported."""
 
 from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from bngraph.torch import functional
+from bngraph.torch import layers
+from bngraph.torch.activations import activation_of
+from bngraph.torch.dispatch import is_plainly_eager
 from bngraph.torch.guards import is_quiet
 from bngraph.torch.layers import BatchNorm, leaf_call, normalize
 from bngraph.torch.subclassing import Converted
@@ -23,25 +25,27 @@ class BatchNormAct(BatchNorm):
 
 class FusedBatchNormAct(BatchNormAct):
     def forward(self, x: Tensor) -> Any:
-        fusable = is_quiet(self.drop, nn.Identity) and is_quiet(self.act, nn.ReLU)
-        if fusable and not isinstance(x, Proxy):
-            return normalize(self, x, "relu")
+        fusable = is_plainly_eager() and is_quiet(self.drop, nn.Identity) and type(x) is Tensor
+        activation = activation_of(self.act) if fusable else None
+        output = normalize(self, x, activation) if activation else None
+        return super().forward(x) if output is None else output
+
+
+class LayerNorm(layers.LayerNorm):
+    def forward(self, x: Tensor) -> Any:
         return super().forward(x)
 
 
-class LayerNorm(Converted, nn.LayerNorm):
+class LayerNorm2d(Converted, nn.LayerNorm):
     def forward(self, x: Tensor) -> Any:
-        return functional.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        if isinstance(x, Proxy):
+            return leaf_call(self, x)
+        return layers.LayerNorm.forward(self, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)  # type: ignore[arg-type]
 
 
-class LayerNorm2d(LayerNorm):
+class GroupNorm(layers.GroupNorm):
     def forward(self, x: Tensor) -> Any:
-        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-
-
-class GroupNorm(Converted, nn.GroupNorm):
-    def forward(self, x: Tensor) -> Any:
-        return functional.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+        return super().forward(x)
 
 
 _FORWARDS: dict[str, type[Converted]] = {

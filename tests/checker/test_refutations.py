@@ -119,7 +119,8 @@ class KeepsItsFirstBatch:
 
 def test_layer_objects():
     layer = SizedByItsFirstBatch()
-    assert bg.verify(layer, inputs=MATRIX).verdict == "proved" and layer.gain is None
+    conditions = bg.verify(layer, inputs=MATRIX).outputs["dx"].conditions
+    assert conditions == ["each call has the shape of the first"] and layer.gain is None
     assert bg.verify(KeepsItsFirstBatch, inputs=MATRIX).verdict == "refuted"
     with pytest.raises(bg.OptionError, match="keeps its own parameters"):
         bg.verify(layer, rules.batch_norm, returns="dx")
@@ -166,3 +167,58 @@ def test_one_mode_of_many_is_verified_alone():
     assert "s0=False" in bg.verify("dx = dy", rule).outputs["dx"].diagnosis
     with pytest.raises(bg.OptionError, match="at most 256"):
         bg.derive(rule)
+
+
+def by_a_frozen_scale(x):
+    with torch.no_grad():
+        scale = x.abs().sum()
+    return x * scale, x
+
+
+def relu(x):
+    return np.maximum(x, 0), x
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "expected"),
+    [
+        (lambda x: (x + (x.round() - x).detach(), x), lambda dy, x: dy, []),
+        (lambda x: (x * x.data.clone(), x), lambda dy, x: dy * x, []),
+        (lambda x: (x * x.detach(), x), lambda dy, x: 2 * dy * x, "refuted"),
+        (lambda x: (x.detach() ** 2, x), lambda dy, x: 2 * dy * x, []),
+        (by_a_frozen_scale, lambda dy, x: dy * x.abs().sum(), []),
+        (relu, lambda dy, x: dy * (np.maximum(x, 0) > 0), ["x != 0"]),
+        (relu, lambda dy, x: dy * (np.maximum(x, 0) >= 0), "refuted"),
+        (lambda x: (np.clip(x, -1, 1), x), lambda dy, x: dy * (abs(x.clip(-1, 1)) <= 1), "refuted"),
+        (
+            lambda x: (np.where(np.round(x) > 127, 127, x), x),
+            lambda dy, x: dy * (np.round(x) < 127),
+            "tested",
+        ),
+        (lambda x: (np.prod(x, 1), x), lambda dy, x: (dy * x.prod(1))[:, None] / x, ["x != 0"]),
+        (
+            lambda x: (x * x, x),
+            lambda dy, x: dy * x * (3 if dy.dtype == torch.float16 else 2),
+            "refuted",
+        ),
+        (
+            lambda x: (x.var(1), x),
+            lambda dy, x: 2 * dy[:, None] * (x - x.mean(1)[:, None]) / x.shape[1],
+            ["the arrays are numpy's"],
+        ),
+    ],
+)
+def test_what_a_forward_of_ones_own_means(forward, backward, expected):
+    dx = bg.verify(backward, forward=forward, inputs=MATRIX).outputs["dx"]
+    assert (dx.conditions if dx.verdict == "proved" else dx.verdict) == expected
+
+
+def test_an_index_in_a_half_type_is_a_condition():
+    def forward(x, labels):
+        return x.gather(1, labels[:, None])[:, 0], (x, labels)
+
+    def backward(dy, x, labels):
+        return dy[:, None] * (torch.arange(x.size(1), dtype=x.dtype) == labels[:, None])
+
+    report = bg.verify(backward, forward=forward, inputs={"x": "n c", "labels": "label: n"})
+    assert report.outputs["dx"].conditions == ["c <= 256 in a half type"]

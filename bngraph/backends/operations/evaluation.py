@@ -77,6 +77,10 @@ class Space:
         self.wide = widest_dtype(device)
         self.element = self.wide if dtype == "float64" else torch.float32
 
+    def completed(self, node: Node, value: Any) -> Any:
+        """A reduction or a size, with what other processes hold of its axes."""
+        return value
+
     def shape(self, axes: Collection[str]) -> list[int]:
         return [self.lengths[axis][i] if axis in axes else 1 for axis, i in self.dims]
 
@@ -96,9 +100,9 @@ class TensorTape(Tape):
 
         def compute(node: Node, operands: list[Any]) -> Any:
             if node.is_reduction:
-                return _reduce(node, operands[0], space)
+                return space.completed(node, _reduce(node, operands[0], space))
             if not node.args:
-                return _leaf(node, space)
+                return space.completed(node, _leaf(node, space))
             finished = (arg for arg in self.steps[node] if arg.axes == node.axes)
             scratch = [operands[node.args.index(arg)] for arg in finished]
             return _apply(node, operands, space, self.full, scratch if reuse else None)

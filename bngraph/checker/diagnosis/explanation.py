@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from bngraph.autodiff.naming import FormulaNamer
-from bngraph.checker.assumptions import untied
 from bngraph.checker.diagnosis import lookalikes
 from bngraph.checker.diagnosis.basis import TermBasis, TooLargeError
 from bngraph.checker.diagnosis.comparison import differences
 from bngraph.checker.diagnosis.identities import identities
 from bngraph.checker.proof import Proof, conditions_of
 from bngraph.checker.samples import Recipe, usual_sizes
+from bngraph.checker.ties import without_ties
 from bngraph.checker.trials import Tester, Trial
 from bngraph.frontends.traces import Traced
 from bngraph.graph.formulas import assignments, definition
@@ -103,7 +103,7 @@ class Explanation:
 
     def _ties(self, graph: Node, of: str) -> str:
         right = self.reference.gradients[of]
-        apart = untied(walk([right]), self.reference)
+        apart = without_ties(walk([right]), self.reference, {})[1]
         prover = Prover(positive=self.reference.positive, ties=False, budget=_SIDE_BUDGET)
         if not apart or self.probe.fails(of) or not prover.equal(graph, right):
             return ""

@@ -14,7 +14,7 @@ import numpy as np
 from bngraph.frontends.axes import Dim, Dims, constant, dims_text, flat
 from bngraph.frontends.traces import Circumstance
 from bngraph.frontends.tracing.integers import check_range, result_dtype
-from bngraph.frontends.tracing.memory import WHOLE, Buffer, Key, Loop
+from bngraph.frontends.tracing.memory import WHOLE, Buffer, Key, Loop, without_gradient
 from bngraph.frontends.tracing.observables import OpenChoice, float_dtype_of
 from bngraph.frontends.tracing.picking import Picks, along_short_axis, picked, replaced
 from bngraph.frontends.tracing.session import ACTIVE, stop
@@ -55,6 +55,7 @@ class Symbolic:
         if len(set(flat(dims))) < len(flat(dims)):
             stop(f"an array of shape {dims_text(dims)} has one axis twice, as a Jacobian does")
         self.buffer, self.dims, self.key, self.picks = buffer, dims, key, picks
+        self.is_detached = False
 
     @classmethod
     def holding(
@@ -75,7 +76,8 @@ class Symbolic:
 
     @property
     def node(self) -> Node:
-        return picked(self.buffer.read(self.key), self.picks)
+        node = picked(self.buffer.read(self.key), self.picks)
+        return without_gradient(node) if self.is_detached else node
 
     @property
     def shape(self) -> SymbolicShape:
@@ -98,7 +100,14 @@ class Symbolic:
         return stored if len(stored) == len(own) else own
 
     def viewed(self, dims: Dims) -> Symbolic:
-        return type(self)(self.buffer, dims, self.key, self.picks)
+        view = type(self)(self.buffer, dims, self.key, self.picks)
+        view.is_detached = self.is_detached
+        return view
+
+    def detached(self) -> Symbolic:
+        view = self.viewed(self.dims)
+        view.is_detached = True
+        return view
 
     def copied(self, order: Dim | None = None) -> Symbolic:
         """In the order given, or else certainly in that of its dimensions."""

@@ -167,7 +167,9 @@ def _view(array: Symbolic, subscript: Any) -> Symbolic:
             key |= {pair for pair in fixed if pair[0] in array.buffer.order}
             picks += chosen
             dims += [rest] if isinstance(item, slice) else []
-    return type(array)(array.buffer, tuple(dims), key, picks)
+    view = array.viewed(tuple(dims))
+    view.key, view.picks = key, picks
+    return view
 
 
 def _select(dim: Dim, item: Any) -> tuple[set[tuple[str, str]], Picks, Dim]:

@@ -13,6 +13,7 @@ if the sum is added to a total, which is then the sum of all rows.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from types import FrameType
@@ -26,7 +27,7 @@ from bngraph.frontends.tracing.observables import OpenChoice
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size
 from bngraph.frontends.tracing.surroundings import plain_state
-from bngraph.graph.node import ZERO, Node, input_node, rebuild, sum_over
+from bngraph.graph.node import ZERO, Node, apply, input_node, rebuild, sum_over
 
 # Which slice: each indexed axis, with its name in that round.
 Key: TypeAlias = frozenset[tuple[str, str]]
@@ -39,6 +40,11 @@ _DEPENDENT = "the iterations of a loop depend on each other"
 
 def renamed(node: Node, names: Mapping[str, str]) -> Node:
     return rename_axes(node, names) or stop(_DEPENDENT)
+
+
+def without_gradient(node: Node) -> Node:
+    is_moot = node.boolean or node.op in ("const", "stop_gradient")
+    return apply("stop_gradient", node) if ACTIVE.get().stops_gradients and not is_moot else node
 
 
 def _apart(first: Key, second: Key) -> bool:
@@ -83,6 +89,8 @@ class Buffer:
 
     def write(self, key: Key, node: Node) -> None:
         session = ACTIVE.get()
+        if session.stops_gradients and not sys.modules["torch"].is_grad_enabled():
+            node = without_gradient(node)
         session.note(node)
         session.asked |= self.sharing
         if self.boolean and not (node.boolean or node.op == "const"):

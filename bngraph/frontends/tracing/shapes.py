@@ -192,7 +192,16 @@ def cast(array: Symbolic, dtype: Any) -> Symbolic:
         cast_integers(array, wanted)
         return copy()
     ACTIVE.get().uses_half |= wanted in ("float16", "bfloat16")
+    if array.buffer.integral and array.node.op in ("position", "input") and not array.node.boolean:
+        _assume_exact(array.node, wanted)
     return copy() if array.buffer.integral else array.shared_or_copied(is_same, copy)
+
+
+def _assume_exact(index: Node, dtype: OpenChoice | str) -> None:
+    """Rounding an index gives another index, and no nearby result."""
+    for half in ("bfloat16", "float16"):
+        if dtype == half or (isinstance(dtype, OpenChoice) and dtype.is_named(half)):
+            ACTIVE.get().assume(f"{index.attr} <= 256 in a half type")
 
 
 def read_dtype(dtype: Any) -> OpenChoice | str | None:

@@ -206,7 +206,8 @@ _FUNCTIONS: Table = {
     "broadcast_tensors": shapes.broadcast_together,
     "select": lambda array, axis, index: shapes.moveaxis(array, axis, 0)[index],
     "clone": _clone,
-    **dict.fromkeys(("detach", "conj", "conj_physical"), _alias),
+    **dict.fromkeys(("conj", "conj_physical"), _alias),
+    "detach": Symbolic.detached,
     **dict.fromkeys(("as_tensor", "from_numpy", "scalar_tensor"), Creation(as_array)),
     "tensor": Creation(new_array),
     "numel": lambda array: array.shape.numel(),
@@ -272,7 +273,7 @@ class TorchArray(Symbolic):
     properties: ClassVar[Table] = {
         "T": shapes.permute,
         "mT": NumpyArray.properties["mT"],
-        "data": _alias,
+        "data": Symbolic.detached,
         "dtype": lambda array: observed_dtype(array.float_dtype, _real_dtype),
         "device": lambda _: observed_device(),
         "requires_grad": _requires_grad,

@@ -1,5 +1,6 @@
 """The layers of `torch.nn.functional` that a forward may call, as PyTorch documents them."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -48,10 +49,12 @@ def _batch_norm(
         centred = _affine(x, None, -running_mean, trailing)
         normalized = _affine(centred, (running_var + eps).rsqrt(), None, trailing)
         return _affine(normalized, weight, bias, trailing)
-    axes, count = (0, *range(2, x.ndim)), x.numel() / x.shape[1]
+    axes = (0, *range(2, x.ndim))
+    count = math.prod(x.shape[axis] for axis in axes)
     if running_mean is not None:
-        running_mean.lerp_(x.mean(axes), momentum)
-        running_var.lerp_(x.var(axes, False) * count / (count - 1), momentum)
+        unbiased = x.var(axes, False) * count / (count - 1)
+        running_mean.copy_((1 - momentum) * running_mean + momentum * x.mean(axes))
+        running_var.copy_((1 - momentum) * running_var + momentum * unbiased)
     return _affine(_standardized(x, axes, eps), weight, bias, trailing)
 
 

@@ -72,15 +72,15 @@ def batch_norm_forward(
     old_running_var = _spread(running_var, axes.per_c, dtype, 1)
     if training:
         mean = x.mean(axes.over_n_rest, keepdims=True)
-        new_running_mean = old_running_mean + momentum * (mean - old_running_mean)
+        new_running_mean = (1 - momentum) * old_running_mean + momentum * mean
     else:
         mean = old_running_mean
     rough = x - mean
     if training:
         centered = rough - rough.mean(axes.over_n_rest, keepdims=True)
         var = (centered**2).mean(axes.over_n_rest, keepdims=True)
-        new_running_var = old_running_var + momentum * (
-            var * axes.count / (axes.count - 1) - old_running_var
+        new_running_var = (1 - momentum) * old_running_var + momentum * (
+            var * axes.count / (axes.count - 1)
         )
     else:
         var = old_running_var

@@ -1,0 +1,61 @@
+"""Tells from a module's class alone whether it may be a normalisation."""
+
+import re
+from functools import cache
+from types import FunctionType
+
+from torch import nn
+
+from bngraph.frontends.tracing.surroundings import codes_in
+from bngraph.torch.subclassing import ORIGINALS, class_of
+
+STOCK_NORMS = ("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm")
+_SPREADS = {"var", "std", "var_mean", "std_mean", "norm", "vector_norm", "normalize", "rsqrt"}
+_NAME = re.compile("Norm(?!al)|Normali[sz](?!ing)")
+
+
+def owner_of_forward(module: nn.Module) -> type:
+    """The class whose forward the module runs."""
+    return next(each for each in class_of(module).__mro__ if "forward" in vars(each))
+
+
+def names_in_forward(module: nn.Module) -> frozenset[str]:
+    written: Any = ORIGINALS.get(class_of(module), class_of(module))
+    return _names(written)
+
+
+@cache
+def _names(kind: type[nn.Module]) -> frozenset[str]:
+    """Those of the forward, and of the methods and functions that it calls."""
+    functions, names = [kind.forward], set[str]()
+    for function in functions:
+        codes = codes_in(function.__code__) if isinstance(function, FunctionType) else ()
+        own = {name for code in codes for name in code.co_names}
+        scope = getattr(function, "__globals__", {})
+        found = [getattr(function, "__wrapped__", None), *(scope.get(name) for name in own)]
+        found += [vars(each).get(name) for each in kind.__mro__ for name in own]
+        helpers = (each for each in found if isinstance(each, FunctionType))
+        functions += [
+            f for f in helpers if f not in functions and not f.__module__.startswith("torch.")
+        ]
+        names |= own
+    return frozenset(names)
+
+
+def is_named_a_norm(module: nn.Module) -> bool:
+    return any(_NAME.search(kind.__name__) for kind in type(module).__mro__)
+
+
+def may_be_a_norm(module: nn.Module) -> bool:
+    """Its first call will tell. One that holds other weighted layers must call a norm itself."""
+    owner = owner_of_forward(module)
+    if owner is nn.Module or owner.__module__.startswith("torch.nn.utils"):
+        return False
+    names = names_in_forward(module) - module._modules.keys()
+    if not names.isdisjoint(STOCK_NORMS):
+        return True
+    if any(each.dim() > 1 for child in module.children() for each in child.parameters()):
+        return False
+    averages = "mean" in names or {"sum", "sqrt"} <= names
+    is_stock = owner.__module__.startswith("torch.")
+    return is_named_a_norm(module) or (not is_stock and bool(averages or names & _SPREADS))
