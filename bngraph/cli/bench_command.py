@@ -73,7 +73,8 @@ def bench(
         bool, typer.Option("--quick", help="One dtype, and only the peers that compile nothing.")
     ] = False,
     model: Annotated[
-        str | None, typer.Option(help="Time a whole training step of resnet18 or resnet50.")
+        str | None,
+        typer.Option(help="Time a training step of resnet18, resnet50, llama, convnext or vae."),
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="The batch size for --model.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results: .svg, .png or .pdf.")] = None,

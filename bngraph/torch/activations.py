@@ -12,7 +12,7 @@ from torch.nn import functional as stock
 from bngraph.frontends.aten.capture import capture
 from bngraph.frontends.aten.extents import atoms, new_spans
 from bngraph.frontends.aten.operators import relu
-from bngraph.frontends.aten.translation import Shaped, Term, node_of, translate
+from bngraph.frontends.aten.translation import Deferred, Spanned, node_of, translate
 from bngraph.frontends.traces import Untraceable
 from bngraph.frontends.tracing.surroundings import reached
 from bngraph.graph.definition import Rule
@@ -95,7 +95,7 @@ def _is_self_contained(code: Any) -> bool:
 def _elementwise_graph(function: Callable[[torch.Tensor], Any]) -> Node:
     spans = new_spans((3, 5))
     captured = capture(function, [torch.empty(3, 5)])
-    operand = Shaped(Term(lambda: _OPERAND), spans)
+    operand = Spanned(Deferred(lambda: _OPERAND), spans)
     found = translate(captured.graph, [operand])
     (output,) = found.outputs
     graph: Node = node_of(output.term, {}, {})

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bngraph.errors import Error
-from bngraph.frontends.aten.extents import Extent, Spans, atoms
+from bngraph.frontends.aten.extents import OpenAxis, Spans, atoms
 from bngraph.frontends.aten.layout import is_free
 from bngraph.frontends.traces import Untraceable
 from bngraph.graph.definition import Rule
@@ -35,13 +35,17 @@ Shapes = dict[str, list[int]]
 class Checks:
     """On small random tensors. `run` has the axes that stand for any number of dimensions."""
 
-    def __init__(self, example: Example, spans: Mapping[str, Spans], run: Sequence[Extent]) -> None:
+    def __init__(
+        self, example: Example, spans: Mapping[str, Spans], run: Sequence[OpenAxis]
+    ) -> None:
         self.example, self.spans, self.run = example, spans, run
         self.random = torch.Generator().manual_seed(0)
         # Small shapes with 1s where the example has them.
         self.shapes: Shapes = {}
 
-    def _lengths(self, required: Sequence[Node], names: Mapping[Extent, str]) -> dict[Extent, int]:
+    def _lengths(
+        self, required: Sequence[Node], names: Mapping[OpenAxis, str]
+    ) -> dict[OpenAxis, int]:
         """Small unequal lengths, or else the example's if the requirements need those."""
         free = [axis for axis in names if is_free(axis)]
         small = {axis: _LENGTHS[at % len(_LENGTHS)] for at, axis in enumerate(free)}
@@ -50,7 +54,7 @@ class Checks:
             sizes[name] *= small.get(axis, axis.length)
         return small if all(each.all() for each in evaluate(required, {}, sizes)) else {}
 
-    def _shapes(self, lengths: Mapping[Extent, int], repeats: int = 1) -> Shapes:
+    def _shapes(self, lengths: Mapping[OpenAxis, int], repeats: int = 1) -> Shapes:
         """With the run's first dimension so many times."""
         return {
             name: [
@@ -75,7 +79,7 @@ class Checks:
 
     def result_dtypes(
         self, mode: bool | None, used: Sequence[str], required: Sequence[Node],
-        names: Mapping[Extent, str],
+        names: Mapping[OpenAxis, str],
     ) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:  # fmt: skip
         """For each result, the named dtypes and the inputs whose promotion it follows."""
         shapes, seen = self._shapes(self._lengths(required, names)), []
@@ -103,7 +107,7 @@ class Checks:
 
     def compare(
         self, rule: Rule, mode: bool | None, counter: str | None, required: Sequence[Node],
-        names: Mapping[Extent, str],
+        names: Mapping[OpenAxis, str],
     ) -> None:  # fmt: skip
         lengths = self._lengths(required, names)
         usual = self._shapes(lengths)

@@ -15,8 +15,8 @@ from bngraph.codegen.rule_source import RuleBody, rule_source
 from bngraph.errors import OptionError, RuleError
 from bngraph.frontends.aten import layout
 from bngraph.frontends.aten.capture import Captured, capture
-from bngraph.frontends.aten.extents import Extent, Spans, atoms, new_spans
-from bngraph.frontends.aten.translation import Shaped, Term, Translated, node_of, translate
+from bngraph.frontends.aten.extents import OpenAxis, Spans, atoms, new_spans
+from bngraph.frontends.aten.translation import Deferred, Spanned, Translated, node_of, translate
 from bngraph.frontends.traces import Untraceable
 from bngraph.graph.definition import Rule
 from bngraph.graph.node import Node, input_node, walk
@@ -127,10 +127,10 @@ class _Importer:
     def _call(self, mode: bool | None, *tensors: Tensor) -> list[Tensor]:
         return self.example.call(dict(zip(self.order, tensors, strict=True)), mode)
 
-    def _input(self, name: str) -> Shaped:
+    def _input(self, name: str) -> Spanned:
         spans, slot = self.spans.get(name, []), self.example.tensors.get(name)
         make = partial(input_node, name, boolean=bool(slot and slot.role == "mask"))
-        return Shaped(Term(make, (), atoms(*spans)), spans)
+        return Spanned(Deferred(make, (), atoms(*spans)), spans)
 
     def imported(self) -> Imported:
         every = list(self.spans.values())
@@ -148,7 +148,7 @@ class _Importer:
                 return self._checked(used, read, run)
         return self._checked(used, read, ())
 
-    def _checked(self, used: dict[str, Spans], read: set[str], run: Sequence[Extent]) -> Imported:
+    def _checked(self, used: dict[str, Spans], read: set[str], run: Sequence[OpenAxis]) -> Imported:
         names = layout.named_axes([*used.values(), *self.spans.values()], run, self.order)
         checks, bodies = Checks(self.example, self.spans, run), self._bodies(names)
         dtypes = checks.result_dtypes(self.modes[0], list(used), bodies[0].requirements, names)
@@ -164,7 +164,7 @@ class _Importer:
             checks.compare(rule, mode, self.counter, body.requirements, names)
         return Imported(rule, self.counter, checks)
 
-    def _declared(self, name: str, spans: Spans, names: Mapping[Extent, str]) -> Input:
+    def _declared(self, name: str, spans: Spans, names: Mapping[OpenAxis, str]) -> Input:
         slot, start = self.example.tensors[name], None
         if slot.role in ("param", "state"):
             if not slot.value.is_floating_point():
@@ -173,7 +173,7 @@ class _Importer:
             start = float(bool(_SCALES.search(name)) and not is_zero)
         return Input(name, slot.role, layout.pattern_for(spans, names), start)
 
-    def _bodies(self, names: Mapping[Extent, str]) -> list[RuleBody]:
+    def _bodies(self, names: Mapping[OpenAxis, str]) -> list[RuleBody]:
         try:
             return [
                 self._body(*pair, names)
@@ -182,8 +182,10 @@ class _Importer:
         except KeyError:
             raise Untraceable("it makes an axis that none of its inputs has") from None
 
-    def _body(self, captured: Captured, found: Translated, names: Mapping[Extent, str]) -> RuleBody:
-        made: dict[Term, Node] = {}
+    def _body(
+        self, captured: Captured, found: Translated, names: Mapping[OpenAxis, str]
+    ) -> RuleBody:
+        made: dict[Deferred, Node] = {}
         outputs = tuple(node_of(each.term, names, made) for each in found.outputs)
         updates = {self.order[at]: node_of(term, names, made) for at, term in found.updates.items()}
         for name in list(updates):

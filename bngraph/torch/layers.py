@@ -27,7 +27,9 @@ def leaf_call(module: nn.Module, *inputs: Any) -> Any:
 
 def defers_to_the_compiler(layer: nn.Module) -> bool:
     """A compiler cannot fuse or recompute through a kernel, so it gets the model's own code."""
-    return CONVERTED in layer.__dict__ and torch.compiler.is_compiling()
+    is_compiled = CONVERTED in layer.__dict__ and torch.compiler.is_compiling()
+    # PyTorch's own layers fail under a compiled `jvp`.
+    return is_compiled and not torch._C._are_functorch_transforms_active()
 
 
 def normalize(layer: _BatchNorm, input: Tensor, then: Node | None = None, *residual: Tensor) -> Any:

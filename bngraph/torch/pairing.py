@@ -76,7 +76,7 @@ class _Pairing(ast.NodeTransformer):
             case ast.Assign([ast.Name(own)], inner) if own == name:
                 if call := self._paired(outer, inner):
                     block[at] = merged = copy.copy(following)
-                    merged.value = call  # type: ignore[attr-defined]
+                    merged.value = call
                 return call is not None
             case ast.If(body=body, orelse=others):
                 merged_in = [

@@ -3,6 +3,7 @@
 import re
 from functools import cache
 from types import FunctionType
+from typing import Any
 
 from torch import nn
 

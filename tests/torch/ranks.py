@@ -108,6 +108,12 @@ def refusal(layer, call):
     return None
 
 
+def penalty_gradient(layer, x, dy):
+    x = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(layer(x), x, dy, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), x)[0]
+
+
 def other_checks(rank):
     pair = dist.new_group([0, 2])
     results = {}
@@ -117,14 +123,12 @@ def other_checks(rank):
         results["subgroup"] = layer.running_mean.item(), layer.running_var.item()
     wide = bt.SyncBatchNorm(1, momentum=1.0)
     wide(torch.full((1, 1, rank + 1), float(rank)))
-    x = torch.ones(3, 4, requires_grad=True)
+    _, (x,), dy = whole_batch("batch_norm")
+    x, dy = x.split(SHARDS)[rank], dy.split(SHARDS)[rank]
     return results | {
         "unequal_widths": wide.running_mean.item(),
         "one_value": refusal(bt.SyncBatchNorm(4), lambda layer: layer(torch.ones(rank % 2, 4))),
-        "second_order": refusal(
-            bt.SyncBatchNorm(4),
-            lambda layer: torch.autograd.grad(layer(x).sum(), x, create_graph=True),
-        ),
+        "second_order": penalty_gradient(bt.SyncBatchNorm(4, eps=0.3).double(), x, dy),
     }
 
 

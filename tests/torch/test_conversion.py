@@ -82,18 +82,18 @@ def test_a_converted_model_trains_alike_and_can_be_copied(fuse, device):
         assert backward_nodes(twin(x)).count("ReluBackward0") == (0 if fuse else 5)
 
 
-def test_a_layer_with_its_own_forward_is_reported_and_left():
+def test_a_forward_set_on_the_instance_is_reported_and_left():
     patched = nn.LayerNorm(5)
     patched.forward = torch.tanh
     with pytest.warns(bt.ConversionWarning) as caught:
         stock, ours = pair(nn.Sequential(Doubled(4), nn.ReLU(), Doubled(4), patched), fuse=True)
     assert [str(each.message) for each in caught] == [
-        "Doubled has its own forward, so it was left alone: pass extra={Doubled: factory} (0, 2)",
         "LayerNorm has a forward set on the instance, so it was left alone (3)",
     ]
     assert {each.filename for each in caught} == {pair.__code__.co_filename}
-    assert [type(each) for each in ours] == [type(each) for each in stock]
+    assert type(ours[3]) is nn.LayerNorm
     assert_same_steps(stock, ours, rand(2, 4, 3, 5))
+    assert backward_nodes(ours(rand(2, 4, 3, 5))).count("BngraphBackward") == 2
 
 
 def test_a_subclass_that_only_sets_defaults_is_converted():
@@ -112,7 +112,8 @@ def test_extra_replaces_a_layer_everywhere_and_reverts():
     handle = shared.register_forward_hook(lambda *_: seen.append(1))
     x = torch.randn(3, 5)
     wanted = model(x)
-    bt.convert(model, extra={ScaledRms: as_rule_module})
+    with pytest.warns(bt.ConversionWarning, match="loses the key gamma"):
+        bt.convert(model, extra={ScaledRms: as_rule_module})
     assert model[0] is model[2] is not shared
     assert model[0].scale is shared.gamma
     assert not model[0].training
@@ -126,16 +127,18 @@ def test_extra_replaces_a_layer_everywhere_and_reverts():
 
 def test_extra_may_replace_the_model_or_wrap_a_layer():
     old = ScaledRms(5)
-    assert bt.revert(bt.convert(old, extra={ScaledRms: as_rule_module})) is old
-    model = bt.convert(nn.Sequential(old), extra={ScaledRms: lambda m: nn.Sequential(m, nn.Tanh())})
+    with pytest.warns(bt.ConversionWarning, match="loses the key"):
+        assert bt.revert(bt.convert(old, extra={ScaledRms: as_rule_module})) is old
+    wrapping = {ScaledRms: lambda layer: nn.Sequential(layer, nn.Tanh())}
+    with pytest.warns(bt.ConversionWarning, match="loses the key"):
+        model = bt.convert(nn.Sequential(old), extra=wrapping)
     assert model[0][0] is old
     assert bt.revert(model)[0] is old
 
 
 def test_extra_does_not_reach_a_subclass_with_another_forward():
-    with pytest.warns(bt.ConversionWarning, match="Doubled has its own forward"):
-        model = bt.convert(nn.Sequential(Doubled(4)), extra={nn.BatchNorm2d: lambda _: nn.Tanh()})
-    assert type(model[0]) is Doubled
+    model = bt.convert(nn.Sequential(Doubled(4)), extra={nn.BatchNorm2d: lambda _: nn.Tanh()})
+    assert isinstance(model[0], Doubled)
 
 
 def test_a_factory_that_drops_parameters_is_reported():
@@ -170,8 +173,11 @@ def test_timms_layers(fuse):
 
 
 def test_a_namesake_of_timms_layer_is_not_trusted():
-    with pytest.warns(bt.ConversionWarning, match="LayerNorm2d has its own forward"):
-        bt.convert(models.LayerNorm2d(4))
+    class LayerNorm2d(nn.LayerNorm):
+        def forward(self, x):
+            return -super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+    assert_same_steps(*pair(LayerNorm2d(4)), rand(2, 4, 3, 5))
 
 
 def test_lazy_layers_become_drop_ins():

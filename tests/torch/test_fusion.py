@@ -144,13 +144,18 @@ def fills_a_list(self, x):
 
 
 @pytest.mark.parametrize(
+    "forward", [branches_on_data, skips_at_random, has_a_context, counts_calls, fills_a_list]
+)
+def test_an_untraceable_forward_is_fused_where_its_source_has_a_pair(forward):
+    stock, ours = pair(model_with(forward), fuse=True)
+    x = rand(3, 4, 2, 5).abs()
+    assert_same_steps(stock, ours, x)
+    assert relus_left(ours, x) == 0
+
+
+@pytest.mark.parametrize(
     "forward",
     [
-        branches_on_data,
-        skips_at_random,
-        has_a_context,
-        counts_calls,
-        fills_a_list,
         lambda self, x: F.relu(self.bn(x)) * SETTINGS["gain"],
         lambda self, x: F.relu(self.bn(x)) if isinstance(x, torch.Tensor) else x,
         lambda self, x: F.relu(self.bn(x)) if torch.is_grad_enabled() else x,

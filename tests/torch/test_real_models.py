@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import bngraph as bg
 import bngraph.torch as bt
 from bngraph.bench import model as bench
-from bngraph.bench.model_networks import NETWORKS
-from examples import resnet18, train_digits
+from bngraph.bench.model_networks import NETWORKS, Network
+from examples import finetune_language_model, resnet18, train_digits
 from tests.torch.comparing import backward_nodes
 
 
@@ -72,11 +72,31 @@ def test_the_digits_example(tmp_path):
 )
 def test_the_benchmarks_networks_are_the_usual_ones_and_fuse_whole(name, parameters, norms):
     with torch.device("meta"):
-        model = bt.convert(NETWORKS[name](), fuse=True)
+        model = bt.convert(NETWORKS[name].build(), fuse=True)
     assert sum(each.numel() for each in model.parameters()) == parameters
     assert sum(isinstance(each, bt.BatchNorm2d) for each in model.modules()) == norms
     model = model.to_empty(device="cpu")
     assert "ReluBackward0" not in backward_nodes(model(torch.zeros(2, 3, 16, 16)))
+
+
+@pytest.mark.parametrize("name", ["llama", "convnext", "vae"])
+def test_the_benchmarks_other_networks_are_converted_whole(name):
+    network = NETWORKS[name]
+    stock, inputs = network.build(), network.inputs(2, 32)
+    ours = bt.convert(copy.deepcopy(stock), fuse=True)
+    assert_close(network.loss(ours, inputs), network.loss(stock, inputs), rtol=1e-4, atol=0)
+    assert all(row.rule and not row.left for row in bt.report(ours))
+
+
+def test_a_pretrained_language_model_is_fine_tuned_alike(capsys):
+    try:
+        model, tokens = finetune_language_model.load(finetune_language_model.MODEL, length=16)
+    except OSError as error:
+        pytest.skip(f"the model hub cannot be reached: {type(error).__name__}")
+    stock, converted = finetune_language_model.compare(model, tokens, steps=2)
+    assert converted.losses == pytest.approx(stock.losses, rel=1e-3)
+    assert stock.losses[1] < stock.losses[0]
+    assert "LlamaRMSNorm  61" in capsys.readouterr().out
 
 
 def test_the_benchmark_reports_each_contender(monkeypatch):
@@ -87,7 +107,7 @@ def test_the_benchmark_reports_each_contender(monkeypatch):
     def no_compiler(model):
         raise RuntimeError("no compiler\nand more")
 
-    monkeypatch.setitem(NETWORKS, "resnet50", small)
+    monkeypatch.setitem(NETWORKS, "resnet50", Network(small))
     monkeypatch.setitem(bench.CONTENDERS, "torch.compile", no_compiler)
     record = json.loads(json.dumps(bench.measure_model("resnet50", batch=4, side=64, steps=1)))
     rows = {row["name"]: row for row in record["rows"]}

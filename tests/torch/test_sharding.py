@@ -96,4 +96,13 @@ def test_all_ranks_refuse_together(on_cpu):
         message, unchanged = each["one_value"]
         assert "more than one value per channel, over all ranks" in message
         assert unchanged
-        assert "does not support higher" in each["second_order"][0]
+
+
+def test_second_derivatives_are_those_of_the_whole_batch(on_cpu):
+    def plain(x):
+        centred = x - x.mean((0, 2), keepdim=True)
+        return centred / (centred.square().mean((0, 2), keepdim=True) + 0.3).sqrt()
+
+    _, (x,), dy = ranks.whole_batch("batch_norm")
+    found = torch.cat([each["second_order"] for each in on_cpu])
+    assert_close(found, ranks.penalty_gradient(plain, x, dy))

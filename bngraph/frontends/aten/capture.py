@@ -30,6 +30,15 @@ def _rms_norm(x: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = N
     return LAYERS["rms_norm"](x, normalized_shape, weight, usual if eps is None else eps)
 
 
+def _layer_norm(
+    x: Tensor, normalized_shape: Any, weight: Any = None, *rest: Any, **more: Any
+) -> Any:
+    # With no weight, only this comparison records that the layer takes one width.
+    if weight is None and tuple(x.shape[-len(normalized_shape) :]) != tuple(normalized_shape):
+        raise ValueError("the input does not end in normalized_shape")
+    return LAYERS["layer_norm"](x, normalized_shape, weight, *rest, **more)
+
+
 def _instance_norm(x: Tensor, **given: Any) -> Any:
     if given["running_mean"] is not None:
         return functional.instance_norm(x, **given)
@@ -38,12 +47,15 @@ def _instance_norm(x: Tensor, **given: Any) -> Any:
 
 # PyTorch's own decompositions fold the mean into the bias, and round eps to float32.
 _OPENED: dict[Any, Callable[..., Any]] = {
-    **{getattr(functional, n): LAYERS[n] for n in ("layer_norm", "group_norm", "batch_norm")},
+    **{getattr(functional, n): LAYERS[n] for n in ("group_norm", "batch_norm")},
+    functional.layer_norm: _layer_norm,
     **dict.fromkeys((functional.rms_norm, torch.rms_norm), _rms_norm),
-    torch.layer_norm: lambda *given: LAYERS["layer_norm"](*given[:5]),
+    torch.layer_norm: lambda *given: _layer_norm(*given[:5]),
     torch.group_norm: lambda *given: LAYERS["group_norm"](*given[:5]),
     functional.instance_norm: _instance_norm,
-    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    # Functionalisation makes a plain alias of any other way to detach.
+    **dict.fromkeys((Tensor.detach, torch.detach), torch.detach_copy),
+    Tensor.data.__get__: torch.detach_copy,  # type: ignore[attr-defined]
 }
 
 
@@ -67,7 +79,7 @@ class _Noting(TorchFunctionMode):
         before = len(self.guards)
         result = _OPENED.get(function, function)(*args, **(kwargs or {}))
         if not torch.is_grad_enabled() and not any(result is each for each in args):
-            result = torch.utils._pytree.tree_map_only(Tensor, Tensor.detach, result)
+            result = torch.utils._pytree.tree_map_only(Tensor, torch.detach_copy, result)
         self.internal.update(range(before, len(self.guards)))
         site = _users_site(traceback.walk_stack(inspect.currentframe()))
         for node in reversed(self.tracer.graph.nodes):
@@ -103,7 +115,7 @@ def capture(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Captured
         cause = str(error).strip().partition("\n")[0][:160]
         if "data-dependent" in cause:
             cause = "it branches on a tensor's values"
-        elif "custom_function" in cause:
+        elif "custom_function" in cause or "autograd.Function" in cause:
             cause = "it calls a torch.autograd.Function, whose backward is its own"
         else:
             cause = f"it raised {type(error).__name__}: {cause}"

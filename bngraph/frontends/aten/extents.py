@@ -13,7 +13,7 @@ from bngraph.frontends.traces import Untraceable
 
 
 @dataclass(eq=False)
-class Extent:
+class OpenAxis:
     """`length` is the example's."""
 
     length: int
@@ -21,27 +21,27 @@ class Extent:
     is_fixed: bool = False
     is_given: bool = False
     # What it was split into, or the one that it was joined to.
-    parts: list["Extent"] = field(default_factory=list)
+    parts: list["OpenAxis"] = field(default_factory=list)
 
 
 # For each dimension, the axes that it spans: none, if its length is 1.
-Spans: TypeAlias = list[list[Extent]]
+Spans: TypeAlias = list[list[OpenAxis]]
 
 
 def new_spans(shape: Iterable[int], *, is_fixed: bool = False) -> Spans:
-    return [[Extent(length, is_fixed)] if length > 1 else [] for length in shape]
+    return [[OpenAxis(length, is_fixed)] if length > 1 else [] for length in shape]
 
 
-def atoms(*spans: Iterable[Extent]) -> list[Extent]:
+def atoms(*spans: Iterable[OpenAxis]) -> list[OpenAxis]:
     return [atom for each in chain(*spans) for atom in (atoms(each.parts) or [each])]
 
 
-def _take(pending: list[Extent], length: int) -> list[Extent]:
+def _take(pending: list[OpenAxis], length: int) -> list[OpenAxis]:
     taken = []
     while length > 1:
         head = pending[0]
         if head.length > length and head.length % length == 0:
-            head.parts = [Extent(n, head.is_fixed) for n in (length, head.length // length)]
+            head.parts = [OpenAxis(n, head.is_fixed) for n in (length, head.length // length)]
             pending[:1] = head.parts
         elif length % head.length:
             raise Untraceable("a reshape mixes the elements of two axes")
@@ -55,7 +55,7 @@ def regrouped(spans: Spans, shape: Sequence[int]) -> Spans:
     return [_take(pending, length) for length in shape]
 
 
-def _join(left: list[Extent], right: list[Extent]) -> None:
+def _join(left: list[OpenAxis], right: list[OpenAxis]) -> None:
     while pairs := [(a, b) for a, b in zip(atoms(left), atoms(right), strict=False) if a is not b]:
         short, long = sorted(pairs[0], key=lambda extent: extent.length)
         (same,) = _take([long], short.length)

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from bngraph.frontends.aten.extents import Extent, Spans, atoms
+from bngraph.frontends.aten.extents import OpenAxis, Spans, atoms
 from bngraph.frontends.traces import Untraceable
 from bngraph.graph.node import Node, size, walk
 from bngraph.graph.patterns import Pattern
@@ -17,13 +17,13 @@ from bngraph.graph.trace import unused_name
 _PLAIN_NAMES = "nthwuvpq"
 
 
-def is_free(axis: Extent) -> bool:
+def is_free(axis: OpenAxis) -> bool:
     return not (axis.is_fixed or axis.is_given)
 
 
 def longest_run(
-    inputs: Sequence[Spans], roots: Iterable[Node], names: Mapping[Extent, str]
-) -> list[Extent]:
+    inputs: Sequence[Spans], roots: Iterable[Node], names: Mapping[OpenAxis, str]
+) -> list[OpenAxis]:
     """The most neighbours that always go together, as whole dimensions of no parameter."""
     nodes = [node for node in walk(roots) if node.is_reduction or node.op == "size"]
     groups = [*({names[a] for a in atoms(*spans)} for spans in inputs), *(n.attr for n in nodes)]
@@ -31,11 +31,11 @@ def longest_run(
         axis for spans in inputs for span in spans if len(atoms(span)) > 1 for axis in atoms(span)
     }
 
-    def company(span: list[Extent]) -> tuple[bool, ...]:
+    def company(span: list[OpenAxis]) -> tuple[bool, ...]:
         usable = len(span) == 1 and is_free(span[0]) and span[0] not in split
         return tuple(names[span[0]] in group for group in groups) if usable else ()
 
-    def lies_together(run: list[Extent], spans: Spans) -> bool:
+    def lies_together(run: list[OpenAxis], spans: Spans) -> bool:
         own = [atoms(span) for span in spans]
         places = (own[at : at + len(run)] for at in range(len(own)))
         return run[0] not in atoms(*spans) or [[axis] for axis in run] in places
@@ -49,8 +49,8 @@ def longest_run(
 
 
 def named_axes(
-    inputs: Sequence[Spans], run: Collection[Extent], taken: Collection[str]
-) -> dict[Extent, str]:
+    inputs: Sequence[Spans], run: Collection[OpenAxis], taken: Collection[str]
+) -> dict[OpenAxis, str]:
     names, plain = dict.fromkeys(run, "..."), itertools.cycle(_PLAIN_NAMES)
     for spans in inputs:
         for at, span in enumerate(map(atoms, spans)):
@@ -63,15 +63,15 @@ def named_axes(
     return names
 
 
-def pattern_for(spans: Spans, names: Mapping[Extent, str]) -> Pattern:
+def pattern_for(spans: Spans, names: Mapping[OpenAxis, str]) -> Pattern:
     items = [tuple(names[axis] for axis in atoms(span)) for span in spans]
     return Pattern(tuple(i for at, i in enumerate(items) if i != ("...",) or at == items.index(i)))
 
 
-def given_sizes(inputs: Sequence[Spans]) -> list[Extent]:
+def given_sizes(inputs: Sequence[Spans]) -> list[OpenAxis]:
     """The parts of split dimensions whose lengths no shape tells."""
     spans = [atoms(span) for each in inputs for span in each]
-    known, given = {span[0] for span in spans if len(span) == 1}, list[Extent]()
+    known, given = {span[0] for span in spans if len(span) == 1}, list[OpenAxis]()
     for span in spans:
         unknown = sorted((axis for axis in span if axis not in known), key=lambda a: not a.is_given)
         given += unknown[:-1]
@@ -80,7 +80,7 @@ def given_sizes(inputs: Sequence[Spans]) -> list[Extent]:
 
 
 def requirements(
-    guards: Iterable[Any], symbols: Mapping[Any, list[Extent]], names: Mapping[Extent, str]
+    guards: Iterable[Any], symbols: Mapping[Any, list[OpenAxis]], names: Mapping[OpenAxis, str]
 ) -> list[Node]:
     """The guards that some sizes would break. `symbols` has the axes that each symbol spans."""
     found = []
@@ -96,7 +96,7 @@ def requirements(
     return found
 
 
-def _always_holds(guard: Any, spans: Mapping[Any, list[Extent]]) -> bool:
+def _always_holds(guard: Any, spans: Mapping[Any, list[OpenAxis]]) -> bool:
     free = list(dict.fromkeys(axis for axis in atoms(*spans.values()) if is_free(axis)))
     near = {abs(int(n)) + step for n in guard.atoms(sympy.Integer) for step in (-1, 0, 1)}
     choices = sorted({2, 3, 10_007, *(length for length in near if 1 < length < 2**40)})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from bngraph.frontends.aten.extents import Extent, Spans, atoms, met, new_spans, regrouped
+from bngraph.frontends.aten.extents import OpenAxis, Spans, atoms, met, new_spans, regrouped
 from bngraph.frontends.aten.operators import ELEMENTWISE, NORMALISING, REDUCING
 from bngraph.frontends.traces import Untraceable
 from bngraph.graph.node import Node, apply, const, size
@@ -20,28 +20,28 @@ _UNREAD = ("dtype", "device", "layout", "memory_format", "pin_memory", "half_to_
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class Deferred:
     """`make` takes the operands' nodes and then, if there are any `axes`, their names."""
 
     make: Callable[..., Node]
     operands: Sequence[Any] = ()
-    axes: Sequence[Extent] | None = None
+    axes: Sequence[OpenAxis] | None = None
 
 
-class Shaped(NamedTuple):
-    term: Term
+class Spanned(NamedTuple):
+    term: Deferred
     spans: Spans
 
 
 @dataclass
 class Translated:
-    outputs: list[Shaped] = field(default_factory=list)
+    outputs: list[Spanned] = field(default_factory=list)
     # By the position of the input that is written.
-    updates: dict[int, Term] = field(default_factory=dict)
+    updates: dict[int, Deferred] = field(default_factory=dict)
 
 
-def node_of(term: Any, names: Mapping[Extent, str], made: dict[Term, Node]) -> Any:
-    if not isinstance(term, Term):
+def node_of(term: Any, names: Mapping[OpenAxis, str], made: dict[Deferred, Node]) -> Any:
+    if not isinstance(term, Deferred):
         return const(term) if isinstance(term, int | float) else term
     if term not in made:
         axes = [] if term.axes is None else [{names[axis] for axis in atoms(term.axes)}]
@@ -57,7 +57,7 @@ def _shape(node: Any) -> list[int]:
     return list(map(_hint, node.meta["val"].shape))
 
 
-def translate(graph: fx.Graph, inputs: Sequence[Shaped]) -> Translated:
+def translate(graph: fx.Graph, inputs: Sequence[Spanned]) -> Translated:
     placeholders = graph.find_nodes(op="placeholder")
     values: dict[fx.Node, Any] = dict(zip(placeholders, inputs, strict=True))
     found = Translated()
@@ -86,10 +86,10 @@ def _leaves(returned: Any) -> list[fx.Node]:
     return leaves
 
 
-def _constant(tensor: torch.Tensor) -> Shaped:
+def _constant(tensor: torch.Tensor) -> Spanned:
     if tensor.numel() != 1:
         raise Untraceable("it uses a tensor that the module does not hold")
-    return Shaped(Term(partial(const, tensor.item())), [[]] * tensor.ndim)
+    return Spanned(Deferred(partial(const, tensor.item())), [[]] * tensor.ndim)
 
 
 def _call(node: fx.Node, name: str, args: Any, options: dict[str, Any]) -> Any:
@@ -97,19 +97,19 @@ def _call(node: fx.Node, name: str, args: Any, options: dict[str, Any]) -> Any:
     if name == "_to":
         return _cast(x, node)
     if name in _COPIES:
-        return x if isinstance(x, Shaped) else _elementwise(lambda value: value, [x], {})
-    if name == "getitem" and not isinstance(x, Shaped):
+        return x if isinstance(x, Spanned) else _elementwise(lambda value: value, [x], {})
+    if name == "getitem" and not isinstance(x, Spanned):
         return x[args[1]]
     if name in ("sym_size", "sym_numel"):
         spanned = atoms(*x.spans) if name == "sym_numel" else x.spans[args[1]]
-        return Shaped(Term(size, (), spanned), [])
+        return Spanned(Deferred(size, (), spanned), [])
     if (spans := _rearranged(node, name, args)) is not None:
-        return Shaped(x.term, spans)
+        return Spanned(x.term, spans)
     if name == "copy":
-        return Shaped(args[1].term, met([x.spans, args[1].spans]))
+        return Spanned(args[1].term, met([x.spans, args[1].spans]))
     if (kind := name.removesuffix("_like").removeprefix("new_")) in (*_FILLS, "full"):
         spans = x.spans if name.endswith("_like") else new_spans(_shape(node))
-        return Shaped(_elementwise(lambda n: n, [_FILLS.get(kind, args[-1])], {}).term, spans)
+        return Spanned(_elementwise(lambda n: n, [_FILLS.get(kind, args[-1])], {}).term, spans)
     if name in (*REDUCING, *NORMALISING, "var_mean", "std_mean"):
         return _reduction(node, name, args, options)
     if name == "mul" and (product := _product_of_sizes(args)):
@@ -125,7 +125,7 @@ def _call(node: fx.Node, name: str, args: Any, options: dict[str, Any]) -> Any:
     return _elementwise(ELEMENTWISE[name], args, options)
 
 
-def _cast(x: Shaped, node: Any) -> Shaped:
+def _cast(x: Spanned, node: Any) -> Spanned:
     source, target = node.args[0].meta["val"].dtype, node.meta["val"].dtype
     if target is torch.bool and source is not torch.bool:
         return _elementwise(ELEMENTWISE["ne"], [x, 0], {})
@@ -164,23 +164,25 @@ def _rearranged(node: Any, name: str, args: Any) -> Spans | None:
     return None
 
 
-def _product_of_sizes(args: Any) -> Shaped | None:
+def _product_of_sizes(args: Any) -> Spanned | None:
     """As one size, so that the axes of `h * w` can still become one run."""
-    if not all(isinstance(each, Shaped) and each.term.make is size for each in args):
+    if not all(isinstance(each, Spanned) and each.term.make is size for each in args):
         return None
     both = atoms(*(each.term.axes for each in args))
-    return Shaped(replace(args[0].term, axes=both), []) if len(set(both)) == len(both) else None
+    return Spanned(replace(args[0].term, axes=both), []) if len(set(both)) == len(both) else None
 
 
-def _elementwise(make: Callable[..., Node], args: Sequence[Any], options: dict[str, Any]) -> Shaped:
+def _elementwise(
+    make: Callable[..., Node], args: Sequence[Any], options: dict[str, Any]
+) -> Spanned:
     given = [*args, *options.values()]
-    spans = met([each.spans for each in given if isinstance(each, Shaped)])
+    spans = met([each.spans for each in given if isinstance(each, Spanned)])
 
     def with_keywords(*nodes: Any) -> Node:
         return make(*nodes[: len(args)], **dict(zip(options, nodes[len(args) :], strict=True)))
 
-    return Shaped(
-        Term(with_keywords, [e.term if isinstance(e, Shaped) else e for e in given]), spans
+    return Spanned(
+        Deferred(with_keywords, [e.term if isinstance(e, Spanned) else e for e in given]), spans
     )
 
 
@@ -197,15 +199,15 @@ def _reduction(node: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
     chosen = {at % len(x.spans) for at in listed if x.spans}
     over = atoms(*(x.spans[at] for at in sorted(chosen)))
     if name in NORMALISING:
-        return Shaped(Term(NORMALISING[name], [x.term], over), x.spans)
+        return Spanned(Deferred(NORMALISING[name], [x.term], over), x.spans)
     spans: list[Any] = [
         [] if at in chosen else s for at, s in enumerate(x.spans) if keepdim or at not in chosen
     ]
-    first = Shaped(
-        Term(partial(REDUCING[name.removesuffix("_mean")], **given), [x.term], over), spans
+    first = Spanned(
+        Deferred(partial(REDUCING[name.removesuffix("_mean")], **given), [x.term], over), spans
     )
     return (
-        [first, Shaped(Term(REDUCING["mean"], [x.term], over), spans)]
+        [first, Spanned(Deferred(REDUCING["mean"], [x.term], over), spans)]
         if name.endswith("_mean")
         else first
     )
