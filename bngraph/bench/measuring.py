@@ -118,7 +118,10 @@ def _time_in_turns(
     for name, each in waiting.items():
         runs[name, "forward"] = partial(lambda c: held.append(c.wait(c.forward(0))), each)
         runs[name, "backward"] = partial(lambda c: c.wait(c.backward(0, held.pop())), each)
-    found = clock.in_turns(runs, _SECONDS_ON_CPU)
+    # XLA frees its buffers on another thread after it returns, which stalls whoever is next.
+    apart = {key: run for key, run in runs.items() if key[0] == "xla"}
+    found = clock.in_turns({key: runs[key] for key in runs if key not in apart}, _SECONDS_ON_CPU)
+    found |= clock.in_turns(apart, 0)
     times = {name: {step: Times(None, found[name, step]) for step in PASSES} for name, _ in runs}
     for name in waiting:
         measurement.entries[name] = replace(measurement.entries[name], times=times[name])
