@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from bngraph.graph.patterns import Pattern, is_run
+from bngraph.schedule.groups import Group, Schedule
 from bngraph.schedule.program import Program
 
 # An axis, and the position within it if it is a run.
@@ -131,3 +132,18 @@ def dense_like(model: Storage, pattern: Pattern, lengths: Lengths, dtype: str) -
 def dense_storage(dims: Sequence[StridedDim], lengths: Lengths, dtype: str) -> Storage:
     form = contiguous([lengths[axis][i] for axis, i in dims], dtype)
     return Storage(dtype, dict(zip(dims, form.strides, strict=True)))
+
+
+def temporaries_of(
+    group: Group, schedule: Schedule, storage: Mapping[str, Storage], lengths: Lengths
+) -> dict[str, Storage]:
+    """Those that the group writes. They lie in the order of its largest array."""
+    arrays = [storage[name] for name in group.loads.values() if name in storage]
+    lead = max(arrays, key=lambda a: a.elements(lengths), default=Storage("bool", {}))
+    placed = {}
+    for store in group.element_stores + group.cell_stores:
+        if store.name in schedule.temporaries:
+            dims = dims_of(sorted(store.axes), lengths)
+            dims.sort(key=lambda dim: -abs(lead.strides.get(dim, 0)))
+            placed[store.name] = dense_storage(dims, lengths, "float64")
+    return placed

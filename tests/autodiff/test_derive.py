@@ -1,5 +1,6 @@
 """`bg.derive` and `bngraph derive`."""
 
+import ast
 import json
 import os
 import re
@@ -93,6 +94,13 @@ def test_other_derivatives(derive, flags, results):
     assert all(f"\n    {name} = " in derive("layer_norm", "--steps", *flags) for name in results)
 
 
+class ComparisonsAsNumbers(ast.NodeTransformer):
+    """In a rule a comparison counts as 0 or 1, but PyTorch does not subtract one."""
+
+    def visit_Compare(self, node):
+        return ast.Call(ast.Name("number"), [self.generic_visit(node)], [])
+
+
 def evaluate_formulas(formulas, case, cotangents):
     def spread(array, axes):
         return torch.tensor(array)[tuple(slice(None) if a in axes else None for a in AXES)]
@@ -100,18 +108,22 @@ def evaluate_formulas(formulas, case, cotangents):
     def size(axes):
         return np.prod([case.inputs["x"].shape[AXES.index(axis)] for axis in axes.split()])
 
+    def number(value):
+        return torch.as_tensor(value, dtype=torch.float64)
+
     def where(condition, *choices):
-        return torch.where(condition, *(torch.as_tensor(v, dtype=torch.float64) for v in choices))
+        return torch.where(condition != 0, *map(number, choices))
 
     scope = {**ON_TORCH, "sum": ON_TORCH["total"], "max": ON_TORCH["largest"], "eps": 0.3}
     scope |= {"size": size, "where": where, "pi": torch.tensor(np.pi, dtype=torch.float64)}
+    scope |= {"number": number, "sqrt": lambda value: number(value).sqrt()}
     scope["prod"] = ON_TORCH["product"]
     scope["position"] = lambda axis: spread(np.arange(float(size(axis))), [axis])
     scope |= {name: spread(array, PATTERNS[name].split()) for name, array in case.inputs.items()}
     scope |= dict(zip(cotangents, map(spread, case.cotangents, case.result_axes), strict=True))
     for name, formula in formulas.items():
         assert name not in scope
-        scope[name] = eval(formula, scope)
+        scope[name] = eval(ast.unparse(ComparisonsAsNumbers().visit(ast.parse(formula))), scope)
     return scope
 
 

@@ -12,7 +12,7 @@ from bngraph.backends.cpu.memory import STREAM_ALIGNMENT
 from bngraph.backends.cpu.slab import CELL_LANES, PARTIALS, Variant, slab_capacity
 from bngraph.backends.cpu.tiling import CpuTiling, ceil_div, tiling_of
 from bngraph.graph.node import walk
-from bngraph.schedule.arrays import Call, Storage, dense_storage, dims_of
+from bngraph.schedule.arrays import Call, dense_storage, temporaries_of
 from bngraph.schedule.fusion import Fusions, fuse
 from bngraph.schedule.groups import Group, Schedule
 from bngraph.schedule.traffic import ByteCounts
@@ -88,7 +88,7 @@ class _Planner:
     def plan(self) -> CpuPlan | None:
         kernels = []
         for group in map(_storing_last, self.schedule.groups):
-            self.place_temporaries(group)
+            self.storage |= temporaries_of(group, self.schedule, self.storage, self.lengths)
             layout = layout_of(group, self.storage, self.lengths)
             period = layout.inner.length if layout and (group.rounds or layout.folded) else 1
             if layout is None or period > slab_capacity(group):
@@ -100,16 +100,6 @@ class _Planner:
 
     def nbytes(self, name: str) -> int:
         return self.storage[name].nbytes(self.lengths)
-
-    def place_temporaries(self, group: Group) -> None:
-        """They lie in the order of the group's largest array."""
-        arrays = [self.storage[name] for name in group.loads.values() if name in self.storage]
-        lead = max(arrays, key=lambda a: a.elements(self.lengths), default=Storage("bool", {}))
-        for store in group.element_stores + group.cell_stores:
-            if store.name in self.schedule.temporaries:
-                dims = dims_of(sorted(store.axes), self.lengths)
-                dims.sort(key=lambda dim: -abs(lead.strides.get(dim, 0)))
-                self.storage[store.name] = dense_storage(dims, self.lengths, "float64")
 
     def kernel(self, group: Group, layout: LoopNest, period: int) -> CpuKernel:
         large = [n for node, n in group.loads.items() if node.axes == group.domain]

@@ -33,7 +33,8 @@ def _clamp(x: Node, min: Any = None, max: Any = None) -> Node:
 
 
 def _elu(x: Node, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Node:
-    return _where(apply("gt", x, 0), x, alpha * apply("expm1", x * input_scale)) * scale
+    below = alpha * apply("expm1", x * input_scale)
+    return apply("mul", _where(apply("gt", x, 0), x, below), scale)
 
 
 ELEMENTWISE: dict[str, Callable[..., Node]] = {

@@ -9,7 +9,7 @@ from bngraph.backends.cuda.planner.device import Device
 from bngraph.backends.cuda.planner.geometry import Geometry, geometries
 from bngraph.backends.cuda.planner.launch import PlannedLaunch, launches_of
 from bngraph.backends.cuda.planner.tiling import tilings
-from bngraph.schedule.arrays import Call, Storage, dense_storage, dims_of
+from bngraph.schedule.arrays import Call, Storage, dense_storage, temporaries_of
 from bngraph.schedule.fusion import Fusions, fuse
 from bngraph.schedule.groups import Group, Schedule
 from bngraph.schedule.precision import Precision
@@ -90,7 +90,7 @@ class _Planner:
         launches: list[PlannedLaunch] = []
         total, distinct = 0.0, rank == 0
         for group in self.schedule.groups:
-            self.place_temporaries(group)
+            self.storage |= temporaries_of(group, self.schedule, self.storage, self.lengths)
             shapes = geometries(group, self.storage, self.lengths)
             if not shapes:
                 continue
@@ -107,16 +107,6 @@ class _Planner:
         arrays = self.storage, self.lengths
         plan = Plan(self.call, self.device, self.schedule, tuple(launches), *arrays, total)
         return plan if distinct else None
-
-    def place_temporaries(self, group: Group) -> None:
-        """They lie in the order of the group's largest array."""
-        arrays = [self.storage[name] for name in group.loads.values() if name in self.storage]
-        lead = max(arrays, key=lambda a: a.elements(self.lengths), default=Storage("bool", {}))
-        for store in group.element_stores + group.cell_stores:
-            if store.name in self.schedule.temporaries:
-                dims = dims_of(sorted(store.axes), self.lengths)
-                dims.sort(key=lambda dim: -abs(lead.strides.get(dim, 0)))
-                self.storage[store.name] = dense_storage(dims, self.lengths, "float64")
 
     def settle(self, launch: PlannedLaunch) -> None:
         """Fixes the arrays whose form depends on the tiling."""
