@@ -23,7 +23,10 @@ class FrontEnd(NamedTuple):
     accepts: str = ""
 
 
-FRONT_ENDS = (FrontEnd("front_ends:_verify_paddle", (".h", ".hpp", ".cc", ".cpp", ".cxx")),)
+FRONT_ENDS = (
+    FrontEnd("front_ends:_verify_paddle", (".h", ".hpp", ".cc", ".cpp", ".cxx")),
+    FrontEnd("jax_code:verify_jax", library="jax", accepts="jax_code:accepts"),
+)
 
 
 def source_file(target: object) -> SourceFile | None:

@@ -149,6 +149,7 @@ class PythonFunction:
         arrays = [name for name in self.takes if is_array(given[name])]
         subject, upstream = self.subject, self._cotangents
         with self.calling(subject.name, sample, handover):
+            subject.faults.clear()
             found, saved = subject.forward(given, len(upstream), partial(self._needs, handover))
             outputs = [
                 self._shaped(f"the forward's result for {name}", y, self.takes[name].dims, sample)
@@ -165,7 +166,7 @@ class PythonFunction:
             if not np.array_equal(array.ravel(), before[name].ravel(), equal_nan=True)
         }
         missing = [name for name in results if results[name] is None]
-        return Run(plain, gradients, changed, missing, outputs, faults)
+        return Run(plain, gradients, changed, missing, outputs, [*subject.faults, *faults])
 
     def _gradients(
         self, results: Mapping[str, Any], sample: Sample

@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from types import MethodType
 from typing import Any
 
@@ -63,6 +64,11 @@ class Subject:
     def __init__(self, backward: Any) -> None:
         self.name, self.functions = name_of(backward), [backward]
         self.parameters: Parameters = _named(_signature(backward))
+
+    @cached_property
+    def faults(self) -> list[str]:
+        """What the present real call has met that refutes the code, whatever it returns."""
+        return []
 
     def forward(
         self, values: Mapping[str, Any], outputs: int, needs: Needs = bool

@@ -38,7 +38,7 @@ class Untraceable(BaseException):
         self, reason: str, site: Site | None = None, *, suspect: bool = False, refused: bool = False
     ) -> None:
         super().__init__(f"{site}: {reason}" if site else reason)
-        self.suspect, self.refused = suspect, refused
+        self.site, self.suspect, self.refused = site, suspect, refused
 
 
 class Overwrite(NamedTuple):

@@ -1,0 +1,1 @@
+"""Follows JAX code through the jaxpr that it gives for symbolic shapes."""
