@@ -23,7 +23,10 @@ from bngraph.prover import Prover
 
 _CUSTOM = (jax.custom_vjp, jax.custom_jvp)
 # Each executable runs a few times on tiny arrays.
-_QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_QUICK_COMPILE: Any = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
 _OTHER_RESULT = "under differentiation it gives another result than the function itself"
 
 
@@ -49,7 +52,9 @@ class JaxSubject(Subject):
         rules = [custom.fwd, custom.bwd] if isinstance(custom, jax.custom_vjp) else [custom.jvp]
         if None in rules:
             raise OptionError(f"{name_of(custom)} has no rule yet: call its defvjp or defjvp")
-        self.functions += [each for each in rules if not str(getattr(each, "__module__", "")).startswith("jax.")]
+        self.functions += [
+            each for each in rules if not str(getattr(each, "__module__", "")).startswith("jax.")
+        ]
         self._custom, self._tracer = custom, JaxTracer()
         self._compiled: dict[str, Any] = {}
         self._reads_dtypes = any("dtype" in names_used(each) for each in reached(self.functions))
@@ -70,7 +75,9 @@ class JaxSubject(Subject):
         def pull_back(**named: Any) -> Any:
             own = {name: named[name] for name in given}
             function = self._function(own)
-            found, pull = jax.vjp(lambda some: function(*(own | some).values()), {n: own[n] for n in varied})
+            found, pull = jax.vjp(
+                lambda some: function(*(own | some).values()), {n: own[n] for n in varied}
+            )
             leaves, structure = jax.tree.flatten(found)
             seeds = [jax.numpy.zeros_like(leaf) for leaf in leaves]
             for number, (leaf, name) in enumerate(zip(leaves, upstream, strict=False)):
@@ -88,7 +95,8 @@ class JaxSubject(Subject):
 
     def _function(self, named: Mapping[str, Any]) -> Callable[..., Any]:
         """Of all arguments in the order of `named`. JAX refuses a tracer as a static argument."""
-        custom, names = self._custom, list(self.parameters)
+        custom: Any = self._custom
+        names = list(self.parameters)
         static = [names[position] for position in custom.nondiff_argnums]
         others = [name for name in names if name not in static]
 
@@ -97,7 +105,7 @@ class JaxSubject(Subject):
             return function(*(merged[name] for name in names))
 
         closed: Any = partial(whole, custom)
-        if isinstance(custom, jax.custom_vjp):
+        if hasattr(custom, "bwd"):
             closed = jax.custom_vjp(lambda *rest: whole(custom.fun, *rest))
             backward = partial(custom.bwd, *(named[name] for name in static))
             closed.defvjp(partial(whole, custom.fwd), backward, custom.symbolic_zeros)
@@ -128,12 +136,16 @@ class JaxSubject(Subject):
     def _compare(self, plain: Any, differentiated: Any) -> None:
         if isinstance(plain, Symbolic):
             prover = Prover(positive=ACTIVE.get().positive)
-            if plain.node is not differentiated.node and not prover.equal(plain.node, differentiated.node):
+            if plain.node is not differentiated.node and not prover.equal(
+                plain.node, differentiated.node
+            ):
                 stop("its result under differentiation does not reduce to the function's own")
             return
         first, second = np.asarray(plain, float), np.asarray(differentiated, float)
         tolerance = 1e-3 if plain.dtype.itemsize > 2 else 0.1
-        if first.shape != second.shape or np.abs(first - second).max() > tolerance * (1 + np.abs(first).max()):
+        if first.shape != second.shape or np.abs(first - second).max() > tolerance * (
+            1 + np.abs(first).max()
+        ):
             self.faults.append(_OTHER_RESULT)
 
 

@@ -13,7 +13,7 @@ import sympy
 from jax import export
 
 from bngraph.frontends.tracing.session import ACTIVE, stop
-from bngraph.frontends.tracing.sizes import Size, as_number, size_symbol
+from bngraph.frontends.tracing.sizes import Size, as_number, expression_of, size_symbol
 
 
 class JaxDimensions:
@@ -36,7 +36,7 @@ class JaxDimensions:
         if not export.is_symbolic_dim(length):
             return length
         names = {
-            "floordiv": lambda a, b: (Size(a) // Size(b) + Size(sympy.Integer(0))).expression,
+            "floordiv": lambda a, b: expression_of(Size(a) // Size(b)),
             "mod": lambda a, b: sympy.Integer(Size(a) % Size(b)),
             "max": lambda a, b: a if Size(a) >= Size(b) else b,
             "min": lambda a, b: a if Size(a) <= Size(b) else b,

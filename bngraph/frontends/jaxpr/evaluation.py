@@ -1,5 +1,6 @@
 """Evaluates a jaxpr on the tracer's symbolic arrays."""
 
+import itertools
 import math
 import operator
 import string
@@ -39,7 +40,10 @@ _ELEMENTWISE = {
 # What is computed from sizes alone stays a size, so that a test of it is a branch on sizes.
 _ON_SIZES = {
     "div": operator.truediv,
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "gt", "ge", "lt", "le", "eq")},
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "gt", "ge", "lt", "le", "eq")
+    },
 }
 _REDUCTIONS = {
     "reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min", "reduce_prod": "prod",
@@ -57,12 +61,18 @@ def _array(value: Any) -> Symbolic:
 def _broadcast(value: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Symbolic:
     source = _array(value)
     kept: dict[int, Dim] = dict(zip(broadcast_dimensions, source.dims, strict=True))
-    return shapes.broadcast_to(source.viewed(tuple(kept.get(i, ()) for i in range(len(shape)))), shape)
+    return shapes.broadcast_to(
+        source.viewed(tuple(kept.get(i, ()) for i in range(len(shape)))), shape
+    )
 
 
 def _converted(value: Any, *, new_dtype: Any, **_: Any) -> Any:
     if not jax.numpy.issubdtype(new_dtype, np.floating):
-        return value.astype(new_dtype) if isinstance(value, Size) else shapes.cast(_array(value), new_dtype)
+        return (
+            value.astype(new_dtype)
+            if isinstance(value, Size)
+            else shapes.cast(_array(value), new_dtype)
+        )
     ACTIVE.get().uses_half |= new_dtype.itemsize < 4
     if isinstance(value, Symbolic):
         return value.holding(value.node, value.dims, dtype=new_dtype.name)
@@ -103,13 +113,15 @@ def _sliced(value: Symbolic, *, start_indices: Any, limit_indices: Any, strides:
     for axis, (start, limit) in enumerate(zip(start_indices, limit_indices, strict=True)):
         step = strides[axis] if strides else 1
         if not (start == 0 and limit == value.shape[axis] and step == 1):
-            value = value[(slice(None),) * axis + (slice(start, limit, None if step == 1 else step),)]
+            value = value[
+                (slice(None),) * axis + (slice(start, limit, None if step == 1 else step),)
+            ]
     return value
 
 
 def _split(value: Symbolic, *, sizes: Any, axis: int) -> list[Any]:
     starts = [sum(sizes[:position]) for position in range(len(sizes) + 1)]
-    return [value[(slice(None),) * axis + (slice(*ends),)] for ends in zip(starts, starts[1:], strict=False)]
+    return [value[(slice(None),) * axis + (slice(*ends),)] for ends in itertools.pairwise(starts)]
 
 
 def _padded(value: Symbolic, filler: Any, *, padding_config: Any) -> Symbolic:
@@ -161,7 +173,9 @@ class JaxTracer:
         dimensions = JaxDimensions()
         arrays = {name: value for name, value in values.items() if isinstance(value, Symbolic)}
         others = {
-            name: tuple(map(dimensions.theirs, value)) if isinstance(value, tuple) else dimensions.theirs(value)
+            name: tuple(map(dimensions.theirs, value))
+            if isinstance(value, tuple)
+            else dimensions.theirs(value)
             for name, value in values.items()
             if name not in arrays
         }
@@ -175,13 +189,19 @@ class JaxTracer:
         found = self._evaluate(closed, list(arrays.values()), dimensions)
         return jax.tree.unflatten(jax.tree.structure(results), map(_array, found))
 
-    def _evaluate(self, closed: Any, arguments: Sequence[Any], dimensions: JaxDimensions) -> list[Any]:
+    def _evaluate(
+        self, closed: Any, arguments: Sequence[Any], dimensions: JaxDimensions
+    ) -> list[Any]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         values |= zip(jaxpr.constvars, map(self._literal, constants), strict=True)
 
         def read(variable: Any) -> Any:
-            return self._literal(variable.val) if isinstance(variable, core.Literal) else values[variable]
+            return (
+                self._literal(variable.val)
+                if isinstance(variable, core.Literal)
+                else values[variable]
+            )
 
         for equation in jaxpr.eqns:
             try:
@@ -228,11 +248,12 @@ class JaxTracer:
 
 def _abstract(array: Symbolic, dimensions: JaxDimensions, dtype: str) -> Any:
     shape = tuple(map(dimensions.theirs, array.shape))
+    struct: Any = jax.ShapeDtypeStruct
     if array.buffer.argument is None and not array.dims:
         # As a Python float has it, which takes the dtype of whatever it meets.
-        return jax.ShapeDtypeStruct((), "float64", weak_type=True)
+        return struct((), "float64", weak_type=True)
     own = array.buffer.dtype
-    return jax.ShapeDtypeStruct(shape, own if array.buffer.integral else jax.numpy.dtype(dtype))
+    return struct(shape, own if array.buffer.integral else jax.numpy.dtype(dtype))
 
 
 def _site_of(equation: Any) -> Site | None:
