@@ -90,9 +90,10 @@ def test_halves_are_split_and_joined(order, verdict):
         return (jnp.concatenate([dy * value * opened * (1 - opened), dy * opened][::order], -1),)
 
     gated.defvjp(lambda x: (gated(x), x), backward)
-    assert bg.verify(gated, inputs={"x": "n d"}).verdict == verdict
+    report = bg.verify(gated, inputs={"x": "n (two d)"}, two=2)
+    assert report.verdict == verdict, str(report)
 
 
 def test_a_function_with_no_rule_yet_is_refused():
-    with pytest.raises(bg.BngraphError, match="has no rule yet"):
+    with pytest.raises(bg.Error, match="has no rule yet"):
         bg.verify(jax.custom_vjp(lambda x: x), inputs={"x": "n"})

@@ -5,6 +5,7 @@ import math
 import operator
 import string
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -53,12 +54,24 @@ _UNCHANGED = ("stop_gradient", "copy", "name", "optimization_barrier", "sharding
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 
+@dataclass(frozen=True)
+class _Uniform:
+    """One number in every place: a slice's start, or the NaN that `jnp.var` chooses against."""
+
+    value: Any
+    shape: Any
+
+
 def _array(value: Any) -> Symbolic:
+    if isinstance(value, _Uniform):
+        return shapes.broadcast_to(_array(value.value), value.shape)
     array: Symbolic = as_array(NumpyArray, value)
     return array
 
 
-def _broadcast(value: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Symbolic:
+def _broadcast(value: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+    if isinstance(value, int | Size) or (isinstance(value, float) and math.isnan(value)):
+        return _Uniform(value, shape)
     source = _array(value)
     kept: dict[int, Dim] = dict(zip(broadcast_dimensions, source.dims, strict=True))
     return shapes.broadcast_to(
@@ -68,6 +81,8 @@ def _broadcast(value: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -
 
 def _converted(value: Any, *, new_dtype: Any, **_: Any) -> Any:
     if not jax.numpy.issubdtype(new_dtype, np.floating):
+        if type(value) is int and new_dtype.kind == "i":
+            return value
         return (
             value.astype(new_dtype)
             if isinstance(value, Size)
@@ -80,11 +95,11 @@ def _converted(value: Any, *, new_dtype: Any, **_: Any) -> Any:
 
 
 def _select(which: Any, *cases: Any) -> Any:
-    if isinstance(which, int):
-        return cases[which]
+    if isinstance(known := which.value if isinstance(which, _Uniform) else which, int):
+        return cases[known]
     if len(cases) != 2:
         stop("`select_n` has more than two cases")
-    return _FUNCTIONS["where"](which, cases[1], cases[0])
+    return _FUNCTIONS["where"](*map(_array, (which, cases[1], cases[0])))
 
 
 def _reshape(value: Any, *, new_sizes: Any, dimensions: Any, **_: Any) -> Symbolic:
@@ -104,7 +119,7 @@ def _contracted(left: Any, right: Any, *, dimension_numbers: Any, **_: Any) -> A
     return reductions.einsum(f"{first},{''.join(second)}->{result}", left, right)
 
 
-def _iota(*, shape: Any, dimension: int, **_: Any) -> Symbolic:
+def _iota(*, shape: Any, dimension: int, **_: Any) -> Any:
     counting = iteration.arange(NumpyArray, shape[dimension])
     return _broadcast(counting, shape=shape, broadcast_dimensions=[dimension])
 
@@ -117,6 +132,21 @@ def _sliced(value: Symbolic, *, start_indices: Any, limit_indices: Any, strides:
                 (slice(None),) * axis + (slice(start, limit, None if step == 1 else step),)
             ]
     return value
+
+
+def _gathered(
+    value: Any, starts: Any, *, dimension_numbers: Any, slice_sizes: Any, **_: Any
+) -> Any:
+    """JAX takes a slice of symbolic length in this way."""
+    if not isinstance(starts, _Uniform) or len(starts.shape) != 1 or dimension_numbers[1]:
+        stop("`gather` picks elements by their values")
+    first = [starts.value * (axis in dimension_numbers[2]) for axis in range(len(slice_sizes))]
+    last = list(map(operator.add, first, slice_sizes))
+    if not all(
+        start >= 0 and end <= n for start, end, n in zip(first, last, value.shape, strict=True)
+    ):
+        stop("`gather` reaches past its array")
+    return _sliced(_array(value), start_indices=first, limit_indices=last, strides=None)
 
 
 def _split(value: Symbolic, *, sizes: Any, axis: int) -> list[Any]:
@@ -143,6 +173,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "dot_general": _contracted,
     "iota": _iota,
     "slice": _sliced,
+    "gather": _gathered,
     "split": _split,
     "pad": _padded,
     "concatenate": lambda *parts, dimension: shapes.gather(parts, dimension, stacked=False),
@@ -222,6 +253,8 @@ class JaxTracer:
             return self._evaluate(body, operands, dimensions)
         if name in _UNCHANGED:
             return operands if equation.primitive.multiple_results else operands[0]
+        if name not in ("select_n", "gather"):
+            operands = [_array(each) if isinstance(each, _Uniform) else each for each in operands]
         if name in _OPERATIONS:
             return _OPERATIONS[name](*operands, **jax.tree.map(dimensions.ours, parameters))
         if name not in _ELEMENTWISE:
