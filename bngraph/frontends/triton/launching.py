@@ -1,0 +1,106 @@
+"""Takes over `kernel[grid](...)`: unwraps heuristics and the autotuner, and binds the arguments."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import triton.language as tl
+from triton.runtime import Autotuner, Heuristics, KernelInterface
+
+from bngraph.frontends.kernels.machine import Block, KernelError, Machine
+from bngraph.frontends.triton.dialect import python_function, run_function
+
+_OPTIONS = (
+    "num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug", "waves_per_eu",
+    "ir_override", "launch_cooperative_grid", "launch_pdl", "sanitize_overflow", "extern_libs",
+    "matrix_instr_nonkdim", "kpack", "enable_reflect_ftz",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel with all its arguments settled."""
+
+    kernel: Any
+    grid: tuple[Any, ...]
+    arguments: Mapping[str, Any]
+    # What the autotuner chose, for a report.
+    configuration: str = ""
+    # The autotuner's hooks: the configuration's own, and those around each run that it times.
+    prepare: Callable[[], object] = lambda: None
+    tuner: Any = None
+
+    def run(self, machine: Machine, pointer: Callable[[str, Any], Block]) -> None:
+        parameters = inspect.signature(python_function(self.kernel)).parameters
+
+        def given(name: str, value: Any, is_constant: bool) -> Any:
+            if isinstance(value, tuple):
+                return tuple(given(name, item, is_constant) for item in value)
+            if isinstance(value, tl.constexpr):
+                return value.value
+            if getattr(type(value), "__torch_function__", None) and hasattr(value, "ndim"):
+                return pointer(name, value)
+            is_number = isinstance(value, float) or machine.is_integer(value)
+            if is_constant and (is_number or not hasattr(value, "ndim")):
+                return value
+            return machine.block(value) if is_number or hasattr(value, "ndim") else value
+
+        arguments = {
+            name: given(name, value, "constexpr" in str(parameters[name].annotation))
+            for name, value in self.arguments.items()
+        }
+        run_function(machine, self.kernel, arguments)
+
+
+def _launches(kernel: Any, grid: Any, given: Sequence[Any], named: Mapping[str, Any]) -> list[Launch]:
+    """One for each configuration of the autotuner that the kernel can tell from the others."""
+    signature = inspect.signature(python_function(kernel))
+    by_position = dict(zip(signature.parameters, given, strict=False))
+    if isinstance(kernel, Heuristics):
+        for name, heuristic in kernel.values.items():
+            named = {**named, name: heuristic({**by_position, **named})}
+        return _launches(kernel.fn, grid, given, named)
+    if isinstance(kernel, Autotuner):
+        return list(_tuned(kernel, grid, given, named))
+    own = {n: v for n, v in named.items() if n in signature.parameters or n not in _OPTIONS}
+    bound = signature.bind(*given, **own)
+    bound.apply_defaults()
+    lengths = tuple(grid(dict(bound.arguments)) if callable(grid) else grid)
+    if not 1 <= len(lengths) <= 3:
+        raise KernelError(f"a grid has 1 to 3 dimensions, not {len(lengths)}")
+    return [Launch(kernel, lengths, bound.arguments)]
+
+
+def _tuned(tuner: Any, grid: Any, given: Sequence[Any], named: Mapping[str, Any]) -> Iterator[Launch]:
+    by_position, configs = dict(zip(tuner.arg_names, given, strict=False)), tuner.configs
+    if len(configs) > 1 and tuner.early_config_prune:
+        configs = tuner.early_config_prune(configs, by_position, **named)
+    seen = []
+    for config in configs:
+        settings = config.all_kwargs()
+        visible = {name: value for name, value in settings.items() if name in tuner.arg_names}
+        if (visible, config.pre_hook) not in seen:
+            seen.append((visible, config.pre_hook))
+            every = {**by_position, **named, **settings}
+            for inner in _launches(tuner.fn, grid, given, {**named, **settings}):
+                yield Launch(
+                    inner.kernel, inner.grid, inner.arguments,
+                    ", ".join(f"{name}={value}" for name, value in visible.items()),
+                    functools.partial(config.pre_hook or (lambda _: None), every),
+                    tuner if len(configs) > 1 else None,
+                )  # fmt: skip
+
+
+@contextlib.contextmanager
+def launching(run: Callable[[list[Launch]], None]) -> Iterator[None]:
+    """Hands each launch to `run`, as the alternatives among which the autotuner may choose."""
+
+    def subscript(kernel: Any, grid: Any) -> Callable[..., None]:
+        return lambda *given, **named: run(_launches(kernel, grid, given, named))
+
+    with mock.patch.object(KernelInterface, "__getitem__", subscript):
+        yield
