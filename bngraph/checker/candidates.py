@@ -1,6 +1,6 @@
 """What the checker needs of a backward whose names and shapes are settled: to run and trace it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 from bngraph.checker.arrays import Handover, Strides
 from bngraph.checker.reference import Reference, Sample
 from bngraph.frontends.axes import Dims, Sizes, Value, to_dims
-from bngraph.frontends.traces import Traced
+from bngraph.frontends.traces import Site, Traced
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import Node
 
@@ -27,6 +27,8 @@ class Run:
     outputs: Sequence[Array] = ()
     # What refutes the code whatever it returned, such as a write out of bounds.
     faults: Sequence[str] = ()
+    # For a kernel, the statements that stored each gradient.
+    origins: Mapping[str, Collection[Site]] = field(default_factory=dict)
 
 
 class Probe(NamedTuple):
@@ -56,8 +58,8 @@ class Candidate(Protocol):
     def trace(self, hints: Sizes, pinned: Sizes) -> Traced:
         """Takes the way that the sizes `hints` take, or raises `Untraceable`."""
 
-    def probes(self) -> Iterable[Probe]:
-        """Calls to make besides the usual ones. It is asked after `trace`."""
+    def probes(self, *, proved: bool) -> Iterable[Probe]:
+        """Calls to make besides the usual ones. A proof needs only a few, to check it."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Formula:
     def trace(self, hints: Sizes, pinned: Sizes) -> Traced:
         return Traced(self.gradients, pinned=pinned)
 
-    def probes(self) -> Iterable[Probe]:
+    def probes(self, *, proved: bool) -> Iterable[Probe]:
         return ()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bngraph.checker.report import Counterexample
 from bngraph.checker.samples import Recipe
-from bngraph.checker.shrinking import tiny
+from bngraph.checker.shrinking import Failure, smallest, tiny
 from bngraph.checker.trials import Tester, Trial
 from bngraph.frontends.axes import to_dims
 
@@ -17,13 +17,20 @@ def _writes(name: str, trial: Trial | None) -> bool:
     return trial is not None and name in trial.run.overwritten
 
 
+def _reported(failure: Failure) -> tuple[list[str], Counterexample]:
+    trial = smallest(failure, lambda each: bool(each and each.run.faults))
+    example = failure.tester.counterexample(trial, next(iter(trial.expected)))
+    return list(dict.fromkeys(trial.run.faults)), example
+
+
 @dataclass
 class Effects:
     """Each argument that was written, with a trial that shows it."""
 
     state: dict[str, tuple[Tester, Trial]] = field(default_factory=dict)
     inputs: dict[str, None] = field(default_factory=dict)
-    found: dict[str, tuple[Tester, Trial]] = field(default_factory=dict)
+    # A trial whose run reported faults.
+    found: Failure | None = None
     # A trial in which the forward's results are not the rule's.
     forward: tuple[Tester, Trial] | None = None
 
@@ -31,9 +38,9 @@ class Effects:
     def refute(self) -> bool:
         return bool(self.state or self.found or self.forward)
 
-    def record(self, tester: Tester, trial: Trial) -> None:
-        if not self.found:
-            self.found = dict.fromkeys(trial.run.faults, (tester, trial))
+    def record(self, tester: Tester, recipe: Recipe, trial: Trial) -> None:
+        if trial.run.faults and not self.found:
+            self.found = Failure(tester, recipe, trial)
         if trial.wrong_outputs and not self.forward:
             self.forward = tester, trial
         candidate = tester.candidate
@@ -50,18 +57,17 @@ class Effects:
             "it meanwhile races with this write, and a second backward updates it twice"
             for name in self.state
         ]
+        found, example = _reported(self.found) if self.found else ([], None)
         for name, (tester, trial) in self.state.items():
             small = tiny(tester, Recipe(), partial(_writes, name)) or trial
             before, after = small.run.arguments[name], small.run.overwritten[name]
-            return [*sentences, *self.found], tester.example(small, name, before, after)
+            return [*sentences, *found], tester.example(small, name, before, after)
         if self.forward:
-            return self._wrong_forward(*self.forward)
-        for tester, trial in self.found.values():
-            example = tester.counterexample(trial, next(iter(trial.expected)))
-            return list(self.found), example
-        return [], None
+            sentence, example = self._wrong_forward(*self.forward)
+            return [sentence, *found], example
+        return found, example
 
-    def _wrong_forward(self, tester: Tester, trial: Trial) -> tuple[list[str], Counterexample]:
+    def _wrong_forward(self, tester: Tester, trial: Trial) -> tuple[str, Counterexample]:
         recipe = Recipe(trial.condition)
         small = tiny(tester, recipe, lambda each: bool(each and each.wrong_outputs)) or trial
         name, pair = next(iter(small.wrong_outputs.items()))
@@ -69,7 +75,7 @@ class Effects:
         expected, actual = (to_dims(np.array(a, ndmin=len(sizes)), dims, sizes) for a in pair)
         where = f" where {trial.condition}" * bool(trial.condition)
         sentence = f"its forward is not the rule's: {name[1:]} is wrong{where}"
-        return [sentence, *self.found], tester.example(small, name[1:], expected, actual)
+        return sentence, tester.example(small, name[1:], expected, actual)
 
     def warnings(self) -> Iterator[str]:
         for name in self.inputs:

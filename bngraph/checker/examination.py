@@ -49,7 +49,7 @@ class Examination:
     def record(self, tester: Tester, recipe: Recipe, trial: Trial, *, strict: bool) -> None:
         """Unless `strict`, NaN is no refutation: the sample may be outside the formula's domain."""
         self.samples += trial.is_judged
-        self.effects.record(tester, trial)
+        self.effects.record(tester, recipe, trial)
         for name in (each for each in trial.excess if each not in self.failures):
             differs = trial.differs(name) and not self._is_rounding(tester, trial, name)
             if differs or (strict and name in trial.undefined):
@@ -62,7 +62,7 @@ class Examination:
         return not tester.graphs and tester.is_rounding(trial, name)
 
     def attempt(self, tester: Tester, sizes: Sizes, recipe: Recipe, *, strict: bool) -> None:
-        is_open = len(self.failures) < len(self.first.excess)
+        is_open = len(self.failures) < len(self.first.excess) and not self.effects.found
         if is_open and (trial := tester.attempt(sizes, recipe)):
             self.record(tester, recipe, trial, strict=strict)
 
@@ -82,9 +82,10 @@ class Examination:
     def _output(self, name: str, explanation: Explanation) -> OutputReport:
         if failure := self.failures.get(name):
             smallest = shrink(failure, name)
+            stores = " and ".join(map(str, sorted(smallest.run.origins.get(name, ()))))
             return OutputReport(
                 Verdict.REFUTED,
-                explanation.mistake(name, smallest),
+                explanation.mistake(name, smallest) + f"\nit is stored in {stores}" * bool(stores),
                 formula=explanation.right_formula(name),
                 counterexample=failure.tester.counterexample(smallest, name),
             )
@@ -142,7 +143,7 @@ def examine(start: Start, given_options: Collection[str]) -> Examination:
     examination.record(tester, Recipe(), first, strict=True)
     for sizes, recipe, strict in _cases(tester, proof):
         examination.attempt(tester, sizes, recipe, strict=strict)
-    for probe in candidate.probes():
+    for probe in candidate.probes(proved=not proof.obstacles):
         strided = replace(tester, handover=replace(tester.handover, strides=probe.strides))
         recipe = Recipe(probe.condition, seed=2, vary_floats=True)
         examination.attempt(strided, {**first.sample.sizes, **probe.sizes}, recipe, strict=True)

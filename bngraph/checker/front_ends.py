@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from bngraph.checker.report import Report
 from bngraph.checker.request import Request, SourceFile
+from bngraph.checker.subjects import subject_of
+from bngraph.frontends.tracing.surroundings import is_kernel, reached
 
 
 class FrontEnd(NamedTuple):
@@ -25,6 +27,7 @@ class FrontEnd(NamedTuple):
 
 FRONT_ENDS = (
     FrontEnd("front_ends:_verify_paddle", (".h", ".hpp", ".cc", ".cpp", ".cxx")),
+    FrontEnd("triton_code:verify_triton", library="triton", accepts="front_ends:_launches_kernels"),
     FrontEnd("jax_code:verify_jax", library="jax", accepts="jax_code:accepts"),
 )
 
@@ -58,6 +61,12 @@ def _reads(front_end: FrontEnd, file: SourceFile) -> bool:
 def _function(name: str) -> Callable[[Request], Report]:
     function: Callable[[Request], Report] = pkgutil.resolve_name(f"bngraph.checker.{name}")
     return function
+
+
+def _launches_kernels(request: Request) -> bool:
+    """With `--device cuda` they run on the card itself."""
+    functions = subject_of(request.backward, request.forward).functions
+    return request.handover.device == "cpu" and any(map(is_kernel, reached(functions)))
 
 
 def _verify_paddle(request: Request) -> Report:

@@ -11,8 +11,8 @@ _ALIASES = [
     row.split()
     for row in (
         "x input inputs inp data",
-        "scale gamma weight weights w g",
-        "bias beta b shift offset",
+        "scale gamma weight weights w g affinescalingweight",
+        "bias beta b shift offset affineshiftingbias",
         "y out output outputs result",
         "mean mu batchmean samplemean xmean",
         "var variance sigma2 sigmasq batchvar samplevar xvar",
@@ -25,6 +25,7 @@ _ALIASES = [
         "residual res skip shortcut",
         "training train istraining istrain",
         "groups numgroups ngroups group G",
+        "c channels numchannels",
         "layout dataformat datalayout",
     )
 ]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from bngraph.checker.samples import Recipe
+from bngraph.checker.size_probes import size_condition
 from bngraph.checker.trials import Tester, Trial
 from bngraph.frontends.axes import Sizes
 
@@ -30,7 +31,21 @@ def shrink(failure: Failure, name: str) -> Trial:
             return False
         return trial.differs(name) and name not in trial.undefined if finite else trial.fails(name)
 
-    return tiny(failure.tester, failure.recipe, fails) or shortest(failure, fails)
+    return smallest(failure, fails)
+
+
+def smallest(failure: Failure, fails: Callable[[Trial | None], bool]) -> Trial:
+    """A kernel's failure also gets the condition on sizes under which it shows."""
+    tester = failure.tester
+    trial = tiny(tester, failure.recipe, fails) or shortest(failure, fails)
+    if not trial.run.origins or failure.tester.handover.strides:
+        return trial
+    condition = size_condition(
+        tester.candidate.reference,
+        trial.sample.sizes,
+        lambda sizes: fails(tester.attempt(sizes, failure.recipe)),
+    )
+    return replace(trial, condition=condition or trial.condition)
 
 
 def tiny(tester: Tester, like: Recipe, fails: Callable[[Trial | None], bool]) -> Trial | None:

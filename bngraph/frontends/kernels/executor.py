@@ -81,7 +81,9 @@ def _register(kind: str) -> Any:
 class Executor(Machine):
     """`undefined` is what a masked lane gets if the load names no other value."""
 
-    def __init__(self, grid: Sequence[int], findings: Findings, launch: int, undefined: float) -> None:
+    def __init__(
+        self, grid: Sequence[int], findings: Findings, launch: int, undefined: float
+    ) -> None:
         self._grid, self._findings, self._launch = (*grid, 1, 1)[:3], findings, launch
         self._undefined = undefined
         self._programs: Programs = np.arange(1)
@@ -96,7 +98,9 @@ class Executor(Machine):
             except _Divergence as split:
                 for cells, indices, values in reversed(self._journal):
                     cells.values[indices] = values
-                pending += [self._programs[split.groups == n] for n in np.unique(split.groups)[::-1]]
+                pending += [
+                    self._programs[split.groups == n] for n in np.unique(split.groups)[::-1]
+                ]
 
     def pointer(self, cells: Cells, offset: int) -> Block:
         return Block(self, np.array([offset]), (), "int64", cells)
@@ -148,7 +152,9 @@ class Executor(Machine):
         count = max(len(each.data) for each in blocks)
         data = function(*(_whole(each, count) for each in blocks))
         is_float = data.dtype.kind not in "biu"
-        kind = (blocks[0].kind if blocks[0].is_float else "float32") if is_float else data.dtype.name
+        kind = (
+            (blocks[0].kind if blocks[0].is_float else "float32") if is_float else data.dtype.name
+        )
         return Block(self, data.astype(_register(kind)), data.shape[1:], kind, blocks[0].memory)
 
     def _reach(self, verb: str, pointer: Block, mask: Block) -> tuple[Any, Any, Programs]:
@@ -175,7 +181,7 @@ class Executor(Machine):
             )
 
     def _note_reading(self, verb: str, cells: Cells, indices: Any, programs: Programs) -> None:
-        if len(self._programs) < math.prod(self._grid) or len(self._programs) > 1:
+        if math.prod(self._grid) > 1:
             writers, before = cells.writers[indices], cells.readers[indices]
             self._note_race(verb, cells, indices, programs, _others(writers, programs))
             cells.readers[indices] = programs
@@ -206,7 +212,9 @@ class Executor(Machine):
         live, indices, programs = self._reach("writes", pointer, mask)
         values = _whole(value, len(live))[live].astype(cells.values.dtype)
         changes = cells.values[indices] != values
-        others = _others(cells.writers[indices], programs) | _others(cells.readers[indices], programs)
+        others = _others(cells.writers[indices], programs) | _others(
+            cells.readers[indices], programs
+        )
         self._write(cells, indices)
         cells.values[indices], cells.writers[indices] = values, programs
         lost = (cells.writers[indices] != programs) & (cells.values[indices] != values)

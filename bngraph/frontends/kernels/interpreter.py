@@ -106,7 +106,9 @@ class Interpreter:
             case ast.Assert() | ast.Pass():
                 pass
             case _:
-                self.machine.refuse(f"a statement of the kind {type(statement).__name__} is not known")
+                self.machine.refuse(
+                    f"a statement of the kind {type(statement).__name__} is not known"
+                )
         return None
 
     def _at_run_time(self, value: Any) -> Any:
@@ -249,7 +251,9 @@ class Interpreter:
         self.machine.refuse(f"`{ast.unparse(node)}` is an expression of a kind that is not known")
 
     def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
-        groups = (self.value(n.value) if isinstance(n, ast.Starred) else [self.value(n)] for n in nodes)
+        groups = (
+            self.value(n.value) if isinstance(n, ast.Starred) else [self.value(n)] for n in nodes
+        )
         return [item for group in groups for item in group]
 
     def _listed(self, item: ast.expr, target: ast.expr, over: Any) -> tuple[Any, ...]:

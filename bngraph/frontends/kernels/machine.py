@@ -105,7 +105,9 @@ class Machine(ABC):
             kind = "float32"
         elif kind == "bool" and op in ("add", "sub", "neg"):
             kind = "int32"
-        return Block(self, self._compute(op, blocks, shape, kind), shape, kind, self._at(op, values))
+        return Block(
+            self, self._compute(op, blocks, shape, kind), shape, kind, self._at(op, values)
+        )
 
     def _at(self, op: str, operands: Sequence[Block]) -> Any:
         pointers = [each.memory for each in operands if each.memory is not None]
@@ -118,7 +120,11 @@ class Machine(ABC):
 
     def expanded(self, block: Block, axis: int) -> Block:
         shape = (*block.shape[:axis], 1, *block.shape[axis:])
-        return replace(block, data=self._moved(block, [*range(axis), None, *range(axis, len(block.shape))]), shape=shape)
+        return replace(
+            block,
+            data=self._moved(block, [*range(axis), None, *range(axis, len(block.shape))]),
+            shape=shape,
+        )
 
     def permuted(self, block: Block, order: Sequence[int]) -> Block:
         shape = tuple(block.shape[axis] for axis in order)

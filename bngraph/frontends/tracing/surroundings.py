@@ -14,14 +14,16 @@ from typing import Any
 import numpy as np
 
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+# Where an object of such a type keeps the function that it stands for.
+_WRAPPERS = {"_lru_cache_wrapper": "__wrapped__", "CustomOpDef": "_init_fn"}
 _DEEPEST, _MOST_ITEMS = 3, 1000
 
 
 def _namespace_of(value: Any) -> dict[str, Any] | None:
     if isinstance(value, ModuleType):
         return vars(value)
-    if isinstance(value, partial):
-        return _namespace_of(value.func)
+    if isinstance(value, partial) or is_kernel(value) or type(value).__name__ in _WRAPPERS:
+        return _namespace_of(_own_values(value)[0])
     if inspect.isfunction(value) or inspect.ismethod(value):
         namespace: dict[str, Any] | None = getattr(inspect.unwrap(value), "__globals__", None)
         return namespace
@@ -47,7 +49,23 @@ def user_namespaces(functions: Iterable[Any]) -> list[dict[str, Any]]:
 def _is_installed(namespace: dict[str, Any]) -> bool:
     name, file = str(namespace.get("__name__")), str(namespace.get("__file__"))
     package = name.partition(".")[0]
-    return package in (*sys.stdlib_module_names, "bngraph") or file.startswith(_INSTALLED)
+    if package in (*sys.stdlib_module_names, "bngraph"):
+        return True
+    return file.startswith(_INSTALLED) and package not in _kernel_libraries(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _kernel_libraries(modules_loaded: int) -> set[str]:
+    """The packages with Triton kernels. Their launchers are followed like the user's own."""
+    triton, loaded = sys.modules.get("triton"), list(sys.modules.items())
+    using = (
+        n for n, each in loaded if triton and getattr(each, "__dict__", {}).get("triton") is triton
+    )
+    return {name.partition(".")[0] for name in using} - {"torch", "triton"}
+
+
+def is_kernel(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("triton.runtime"), "KernelInterface", ()))
 
 
 def _own_values(function: Any) -> list[Any]:
@@ -56,6 +74,10 @@ def _own_values(function: Any) -> list[Any]:
         return [function.func, *function.args, *function.keywords.values()]
     if inspect.ismethod(function):
         return [function.__func__, function.__self__]
+    if is_kernel(function):
+        return [function.fn]
+    if type(function).__name__ in _WRAPPERS:
+        return [getattr(function, _WRAPPERS[type(function).__name__])]
     if not inspect.isfunction(function):
         return []
     filled = (cell for cell in function.__closure__ or () if "empty" not in repr(cell))

@@ -1,22 +1,29 @@
 """Answers what a launcher asks about its card, on a machine that has none."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 import triton
+from torch.library import CustomOpDef
 from triton.backends.compiler import GPUTarget
 
 CUDA = torch.device("cuda", 0)
+_CACHE = type(functools.cache(len))
 _FACTS = {
     "major": 9, "minor": 0, "name": "a card that bngraph imitates", "warp_size": 32,
     "total_memory": 80 << 30, "max_shared_mem": 227 << 10, "max_num_regs": 1 << 16, "warpSize": 32,
     "shared_memory_per_block_optin": 227 << 10, "max_threads_per_multi_processor": 2048,
     "L2_cache_size": 50 << 20,
 }  # fmt: skip
+
+
+def _is_outside_torch(scope: dict[str, Any]) -> bool:
+    return str(scope.get("__name__")).partition(".")[0] != "torch"
 
 
 class _Properties:
@@ -59,6 +66,27 @@ class Card:
 
     def get_current_device(self) -> int:
         return 0
+
+    @contextlib.contextmanager
+    def serving(self, reached: Iterable[Any]) -> Iterator[None]:
+        """For a call of code that reaches these values. No cache may keep an answer beyond it."""
+        caches = [each for each in reached if isinstance(each, _CACHE)]
+
+        def forget() -> None:
+            for cache in caches:
+                cache.cache_clear()
+
+        forget()
+        # Inside an operator's dispatch the tensors would be seen for what they are.
+        direct = mock.patch.object(
+            CustomOpDef, "__call__", lambda op, *a, **k: op._init_fn(*a, **k)
+        )
+        unwrapped = mock.patch.object(torch.library, "wrap_triton", lambda kernel: kernel)
+        try:
+            with direct, unwrapped, self.plugged_in(_is_outside_torch):
+                yield
+        finally:
+            forget()
 
     @contextlib.contextmanager
     def plugged_in(self, is_for: Callable[[dict[str, Any]], bool]) -> Iterator[None]:

@@ -69,9 +69,15 @@ class _Triton(Interpreter):
     def attribute(self, owner: Any, name: str) -> Any:
         is_number = isinstance(owner, float) or self.machine.is_integer(owner)
         if not (is_number or isinstance(owner, Block | BlockPointer)):
-            return owner if name == "value" and not hasattr(owner, name) else super().attribute(owner, name)
+            return (
+                owner
+                if name == "value" and not hasattr(owner, name)
+                else super().attribute(owner, name)
+            )
         if name in ("dtype", "type"):
-            return _dtype_of(owner.base if isinstance(owner, BlockPointer) else self.machine.block(owner), name)
+            return _dtype_of(
+                owner.base if isinstance(owner, BlockPointer) else self.machine.block(owner), name
+            )
         if name == "value":
             return owner
         if name in ("shape", "numel"):
@@ -106,7 +112,9 @@ class _Triton(Interpreter):
 
 
 def _dtype_of(block: Block, name: str) -> Any:
-    scalar = tl.pointer_type(dtype_named(block.memory.kind)) if block.memory else dtype_named(block.kind)
+    scalar = (
+        tl.pointer_type(dtype_named(block.memory.kind)) if block.memory else dtype_named(block.kind)
+    )
     if name == "dtype" or not block.shape:
         return scalar
     return SimpleNamespace(scalar=scalar, element_ty=scalar, shape=block.shape)

@@ -36,7 +36,7 @@ class Luck:
     apart: tuple[int, int, bool] | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Execution(TorchFunctionMode):
     """If it `widens`, whatever the launcher takes for float32 is float64."""
 
@@ -45,6 +45,8 @@ class Execution(TorchFunctionMode):
     findings: Findings = field(default_factory=Findings)
     # For each launch, the configurations that it may have had.
     launches: list[list[Launch]] = field(default_factory=list)
+    # Where each result was stored, once the caller has said which the results are.
+    results: dict[str, set[Site]] = field(default_factory=dict)
     # By address: each allocation, so that the address is not used again, and who stored in it.
     _origins: dict[int, tuple[Any, set[Site]]] = field(default_factory=dict)
 
@@ -78,7 +80,11 @@ class Execution(TorchFunctionMode):
         if not isinstance(found, torch.Tensor):
             return found
         sources = [each for each in tree_leaves((args, named)) if isinstance(each, torch.Tensor)]
-        if self.widens and found.dtype == torch.float32 and not any(found is each for each in sources):
+        if (
+            self.widens
+            and found.dtype == torch.float32
+            and not any(found is each for each in sources)
+        ):
             found = found.double()
         if name in _ALLOCATORS:
             whole = found.as_strided([found.untyped_storage().nbytes() // found.itemsize], [1])

@@ -74,8 +74,13 @@ class Language:
         return None
 
     def _mathematics(self, function: Callable[..., Block], *given: Any, **named: Any) -> Block:
-        operands = [*given, *(named[name] for name in ("x", "y", "z", "min", "max") if name in named)]
-        return function(*map(self._machine.block, operands[: function.__code__.co_argcount or None]))
+        operands = [
+            *given,
+            *(named[name] for name in ("x", "y", "z", "min", "max") if name in named),
+        ]
+        return function(
+            *map(self._machine.block, operands[: function.__code__.co_argcount or None])
+        )
 
     def program_id(self, axis: int) -> Block:
         return self._machine.program(axis)
@@ -87,7 +92,9 @@ class Language:
         if isinstance(start, Block) or isinstance(end, Block):
             raise KernelError("the bounds of `arange` must be constexpr")
         length = end - start
-        if isinstance(length, int) and (length.bit_count() != 1 or not 0 < length <= _LARGEST_BLOCK):
+        if isinstance(length, int) and (
+            length.bit_count() != 1 or not 0 < length <= _LARGEST_BLOCK
+        ):
             raise KernelError(f"a block's length must be a power of 2 up to 2**20, not {length}")
         return self._machine.lanes(length) + start
 
@@ -104,24 +111,34 @@ class Language:
         if not isinstance(cond, Block) and not cond:
             raise KernelError(f"a static assertion fails: {msg}")
 
-    def cast(self, input: Any, dtype: Any, fp_downcast_rounding: Any = None, bitcast: bool = False) -> Block:
+    def cast(
+        self, input: Any, dtype: Any, fp_downcast_rounding: Any = None, bitcast: bool = False
+    ) -> Block:
         block = self._machine.block(input)
         if dtype.is_ptr() and block.memory and kind_of(dtype.element_ty) == block.memory.kind:
             return block
         if dtype.is_ptr() or block.memory:
             self._machine.refuse("a pointer is cast")
         if bitcast and (kind := kind_of(dtype)) != block.kind:
-            block = self._machine.on_numbers("a bit cast", lambda a: a.astype(block.kind).view(kind), block)
+            block = self._machine.on_numbers(
+                "a bit cast", lambda a: a.astype(block.kind).view(kind), block
+            )
         return self._machine.cast(block, kind_of(dtype))
 
     to = cast
 
     def where(self, condition: Any, x: Any, y: Any) -> Block:
-        return self._machine.apply("where", self._machine.cast(self.to_tensor(condition), "bool"), x, y)
+        return self._machine.apply(
+            "where", self._machine.cast(self.to_tensor(condition), "bool"), x, y
+        )
 
     def cdiv(self, x: Any, div: Any) -> Any:
         above = x + div - 1
-        return self._machine.apply("quotient", above, div) if isinstance(above, Block) else above // div
+        return (
+            self._machine.apply("quotient", above, div)
+            if isinstance(above, Block)
+            else above // div
+        )
 
     def umulhi(self, x: Any, y: Any) -> Block:
         high = lambda a, b: ((a.astype(np.uint64) * b.astype(np.uint64)) >> 32).astype(a.dtype)  # noqa: E731
@@ -142,7 +159,9 @@ class Language:
 
     def trans(self, input: Block, *dims: Any) -> Block:
         rank = len(input.shape)
-        return self._machine.permuted(input, _listed(dims) or [*range(rank - 2), rank - 1, rank - 2])
+        return self._machine.permuted(
+            input, _listed(dims) or [*range(rank - 2), rank - 1, rank - 2]
+        )
 
     permute = trans
 
@@ -155,17 +174,23 @@ class Language:
     view = reshape
 
     def join(self, a: Any, b: Any) -> Block:
-        return self._machine.on_numbers("`join`", lambda *two: np.stack(two, -1), *self.broadcast(a, b))
+        return self._machine.on_numbers(
+            "`join`", lambda *two: np.stack(two, -1), *self.broadcast(a, b)
+        )
 
     def cat(self, input: Block, other: Block, can_reorder: bool = False, dim: int = 0) -> Block:
         axis = dim % len(input.shape) + 1
-        return self._machine.on_numbers("`cat`", lambda *two: np.concatenate(two, axis), input, other)
+        return self._machine.on_numbers(
+            "`cat`", lambda *two: np.concatenate(two, axis), input, other
+        )
 
     def split(self, a: Block) -> tuple[Block, ...]:
         return tuple(self._taken(a, position, len(a.shape) - 1) for position in (0, 1))
 
     def _taken(self, block: Block, index: Any, axis: int) -> Block:
-        return self._machine.on_numbers("a part of a block", lambda a: a.take(index, axis + 1), block)
+        return self._machine.on_numbers(
+            "a part of a block", lambda a: a.take(index, axis + 1), block
+        )
 
     def _along(self, name: str, function: Any, block: Block, axis: int | None) -> Block:
         position = (-1 if axis is None else axis) % len(block.shape) + 1
@@ -182,13 +207,17 @@ class Language:
         take = functools.partial(np.take_along_axis, axis=axis % len(src.shape) + 1)
         return self._machine.on_numbers("`gather`", take, src, index)
 
-    def _reduced(self, fold: Callable[[Block, int], Block], block: Block, axis: int | None, keep: bool) -> Block:
+    def _reduced(
+        self, fold: Callable[[Block, int], Block], block: Block, axis: int | None, keep: bool
+    ) -> Block:
         axes = range(len(block.shape)) if axis is None else [axis % len(block.shape)]
         for each in reversed(axes):
             block = fold(block, each)
         return self.expand_dims(block, tuple(axes)) if keep else block
 
-    def sum(self, input: Any, axis: int | None = None, keep_dims: bool = False, dtype: Any = None) -> Block:
+    def sum(
+        self, input: Any, axis: int | None = None, keep_dims: bool = False, dtype: Any = None
+    ) -> Block:
         block = self.cast(input, dtype) if dtype else self._machine.block(input)
         return self._reduced(functools.partial(self._machine.reduce, "sum"), block, axis, keep_dims)
 
@@ -205,13 +234,19 @@ class Language:
     max = functools.partialmethod(_extreme, "max")
     min = functools.partialmethod(_extreme, "min")
 
-    def argmax(self, input: Block, axis: int, tie_break_left: bool = True, keep_dims: bool = False) -> Any:
+    def argmax(
+        self, input: Block, axis: int, tie_break_left: bool = True, keep_dims: bool = False
+    ) -> Any:
         return self._extreme("max", input, axis, True, keep_dims=keep_dims)[1]
 
-    def argmin(self, input: Block, axis: int, tie_break_left: bool = True, keep_dims: bool = False) -> Any:
+    def argmin(
+        self, input: Block, axis: int, tie_break_left: bool = True, keep_dims: bool = False
+    ) -> Any:
         return self._extreme("min", input, axis, True, keep_dims=keep_dims)[1]
 
-    def _combined(self, function: Any, left: Sequence[Block], right: Sequence[Block]) -> tuple[Block, ...]:
+    def _combined(
+        self, function: Any, left: Sequence[Block], right: Sequence[Block]
+    ) -> tuple[Block, ...]:
         found = self._call(function, [*left, *right], {})
         return self.broadcast(*_listed([found]), left[0])[:-1]
 
@@ -220,17 +255,26 @@ class Language:
         axes = range(len(blocks[0].shape)) if axis is None else [axis % len(blocks[0].shape)]
         for each in reversed(axes):
             while not is_one(length := blocks[0].shape[each]):
-                halves = ([self._taken(b, np.arange(n, length, 2), each) for b in blocks] for n in (0, 1))
+                halves = (
+                    [self._taken(b, np.arange(n, length, 2), each) for b in blocks] for n in (0, 1)
+                )
                 blocks = self._combined(combine_fn, *halves)
             blocks = blocks if keep_dims else tuple(self._taken(b, 0, each) for b in blocks)
         return blocks if isinstance(input, tuple) else blocks[0]
 
-    def associative_scan(self, input: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
+    def associative_scan(
+        self, input: Any, axis: int, combine_fn: Any, reverse: bool = False
+    ) -> Any:
         blocks = self.broadcast(*_listed([input]))
         axis, rank = axis % len(blocks[0].shape), len(blocks[0].shape)
-        blocks, length = tuple(self.flip(b, axis) if reverse else b for b in blocks), blocks[0].shape[axis]
+        blocks, length = (
+            tuple(self.flip(b, axis) if reverse else b for b in blocks),
+            blocks[0].shape[axis],
+        )
         lanes = self.expand_dims(self.arange(0, length), tuple(range(1, rank - axis)))
-        for distance in itertools.takewhile(lambda n: n < length, (2**n for n in itertools.count())):
+        for distance in itertools.takewhile(
+            lambda n: n < length, (2**n for n in itertools.count())
+        ):
             earlier = [self._taken(b, np.arange(length) - distance, axis) for b in blocks]
             pairs = zip(self._combined(combine_fn, earlier, blocks), blocks, strict=True)
             blocks = tuple(self.where(lanes >= distance, *pair) for pair in pairs)
@@ -239,13 +283,17 @@ class Language:
 
     def dot(self, input: Block, other: Block, acc: Any = None, *_: Any, **__: Any) -> Block:
         products = self.expand_dims(input, -1) * self.expand_dims(other, -3)
-        total = self.sum(self._machine.cast(products, "float32") if products.is_float else products, -2)
+        total = self.sum(
+            self._machine.cast(products, "float32") if products.is_float else products, -2
+        )
         return total if acc is None else acc + total
 
     def make_block_ptr(
         self, base: Block, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any
     ) -> BlockPointer:
-        parts = (tuple(map(self._machine.block, _listed([each]))) for each in (shape, strides, offsets))
+        parts = (
+            tuple(map(self._machine.block, _listed([each]))) for each in (shape, strides, offsets)
+        )
         return BlockPointer._make([base, *parts, _listed([block_shape])])
 
     def advance(self, base: BlockPointer, offsets: Any) -> BlockPointer:
@@ -274,15 +322,29 @@ class Language:
         padding_option: str = "", *_: Any, **__: Any,
     ) -> Block:  # fmt: skip
         other = {"zero": 0, "nan": math.nan}.get(padding_option, other)
-        at, live, *others = self._addressed(pointer, mask, boundary_check, *[other] * (other is not None))
+        at, live, *others = self._addressed(
+            pointer, mask, boundary_check, *[other] * (other is not None)
+        )
         return self._machine.load(at, live, others[0] if others else None)
 
-    def store(self, pointer: Any, value: Any, mask: Any = None, boundary_check: Any = (), *_: Any, **__: Any) -> None:
+    def store(
+        self,
+        pointer: Any,
+        value: Any,
+        mask: Any = None,
+        boundary_check: Any = (),
+        *_: Any,
+        **__: Any,
+    ) -> None:
         at, live, stored = self._addressed(pointer, mask, boundary_check, value)
         self._machine.store(at, stored, live)
 
-    def _atomic(self, op: str, pointer: Any, val: Any, mask: Any = None, *_: Any, **__: Any) -> Block:
+    def _atomic(
+        self, op: str, pointer: Any, val: Any, mask: Any = None, *_: Any, **__: Any
+    ) -> Block:
         return self._machine.atomic(op, *self._addressed(pointer, mask, (), val))
 
     def atomic_cas(self, pointer: Any, cmp: Any, val: Any, *_: Any, **__: Any) -> Block:
-        return self._machine.atomic("compare and swap", *self._addressed(pointer, None, (), cmp, val))
+        return self._machine.atomic(
+            "compare and swap", *self._addressed(pointer, None, (), cmp, val)
+        )

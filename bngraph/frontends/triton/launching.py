@@ -56,7 +56,9 @@ class Launch:
         run_function(machine, self.kernel, arguments)
 
 
-def _launches(kernel: Any, grid: Any, given: Sequence[Any], named: Mapping[str, Any]) -> list[Launch]:
+def _launches(
+    kernel: Any, grid: Any, given: Sequence[Any], named: Mapping[str, Any]
+) -> list[Launch]:
     """One for each configuration of the autotuner that the kernel can tell from the others."""
     signature = inspect.signature(python_function(kernel))
     by_position = dict(zip(signature.parameters, given, strict=False))
@@ -75,7 +77,9 @@ def _launches(kernel: Any, grid: Any, given: Sequence[Any], named: Mapping[str, 
     return [Launch(kernel, lengths, bound.arguments)]
 
 
-def _tuned(tuner: Any, grid: Any, given: Sequence[Any], named: Mapping[str, Any]) -> Iterator[Launch]:
+def _tuned(
+    tuner: Any, grid: Any, given: Sequence[Any], named: Mapping[str, Any]
+) -> Iterator[Launch]:
     by_position, configs = dict(zip(tuner.arg_names, given, strict=False)), tuner.configs
     if len(configs) > 1 and tuner.early_config_prune:
         configs = tuner.early_config_prune(configs, by_position, **named)
