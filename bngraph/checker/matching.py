@@ -73,6 +73,8 @@ def match_function(
             constants[name] = reference.constants[ours]
         elif ours == "normalized_shape":
             lengths[name] = tuple((axis,) for axis in reference.statistic_axes)
+        elif ours == "channels" and ours not in reference.lengths:
+            lengths[name] = flat(next(iter(reference.having("param").values())).dims)
         elif ours in reference.lengths and ours not in reference.values:
             lengths[name] = reference.lengths[ours]
         else:
@@ -121,6 +123,7 @@ def _meanings(subject: Subject, reference: Reference, wiring: Wiring) -> dict[st
     known = [*reference.values, *derived_names(reference), *reference.constants, *sizes]
     # `W` alone is a weight; beside `H` it is a width.
     letters = [axis.upper() for axis in reference.axes if axis != "w" or "H" in subject.parameters]
+    shapes = ["normalized_shape", *["channels"] * bool(reference.having("param"))]
     meanings = {}
     for name, parameter in subject.parameters.items():
         if name in wiring.constants:
@@ -129,7 +132,7 @@ def _meanings(subject: Subject, reference: Reference, wiring: Wiring) -> dict[st
             meanings[name] = name
             continue
         ours = wiring.bind.get(name) or names.meaning(
-            name, [*known, "normalized_shape"], reference.having("cotangent")
+            name, [*known, *shapes], reference.having("cotangent")
         )
         # A flag such as `save_output=False` is not the array that its name suggests.
         if type(parameter.default) is bool and ours in reference.values and name not in wiring.bind:

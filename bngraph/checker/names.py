@@ -25,7 +25,7 @@ _ALIASES = [
         "residual res skip shortcut",
         "training train istraining istrain",
         "groups numgroups ngroups group G",
-        "c channels numchannels",
+        "channels numchannels nchannels",
         "layout dataformat datalayout",
     )
 ]

@@ -45,7 +45,6 @@ def size_condition(reference: Reference, smallest: Sizes, fails: Callable[[Sizes
         if all(passes) and fails({**smallest, axis: above + 1}):
             found.append(f"{axis} is no power of two")
         elif length > _SHORT and not fails({**smallest, axis: length - 1}):
-            found.append(
-                f"{axis} {'==' if passes[1] and not fails({**smallest, axis: length + 1}) else '>='} {length}"
-            )
+            alone = passes[1] and not fails({**smallest, axis: length + 1})
+            found.append(f"{axis} {'==' if alone else '>='} {length}")
     return " and ".join(found)

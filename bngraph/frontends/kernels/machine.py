@@ -75,7 +75,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 class Machine(ABC):
-    """Operations have the names of the graph's primitives. Those of integers alone are in `_CLOSED`."""
+    """Operations are the graph's primitives, and a few more on integers: see `_CLOSED`."""
 
     # The statement that is running.
     site: Site | None = None

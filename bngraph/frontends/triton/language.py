@@ -1,4 +1,4 @@
-"""What the functions of `triton.language` mean. Those written in Triton are run from their source."""
+"""What the functions of `triton.language` mean. Any that is not here is run from its source."""
 
 import functools
 import itertools
