@@ -132,7 +132,9 @@ def _unwrapped(function: Any) -> Any:
 def names_used(function: Any) -> list[str]:
     """The globals and attributes that a function's code mentions."""
     code = getattr(_unwrapped(function), "__code__", None)
-    return [name for each in codes_in(code) for name in each.co_names] if inspect.iscode(code) else []
+    return (
+        [name for each in codes_in(code) for name in each.co_names] if inspect.iscode(code) else []
+    )
 
 
 def check_device(library: str, device: str) -> None:

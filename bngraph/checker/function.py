@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -35,6 +35,8 @@ def _without(dims: Dims, ones: Mapping[str, Dim]) -> Dims:
 
 @dataclass(frozen=True)
 class PythonFunction:
+    session_type: ClassVar[type[Session]] = Session
+
     reference: Reference
     subject: Subject
     library: str
@@ -218,7 +220,7 @@ class PythonFunction:
 
     def _explore(self, run: Callable[[Session], Traced], hints: Sizes, pinned: Sizes) -> Traced:
         start = partial(
-            Session, hints, pinned, self.reference.positive, optional=self.omitting,
+            self.session_type, hints, pinned, self.reference.positive, optional=self.omitting,
             freezing=self.freezing,
         )  # fmt: skip
         return explore(run, start, self.subject.functions)

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,15 @@ from bngraph.checker.request import Request
 from bngraph.checker.samples import Recipe, draw, usual_sizes
 from bngraph.checker.size_probes import size_probes
 from bngraph.frontends.axes import Sizes
-from bngraph.frontends.traces import Traced, Untraceable
+from bngraph.frontends.kernels.partial_sums import completed
+from bngraph.frontends.kernels.session import KernelSession
+from bngraph.frontends.traces import Traced
+from bngraph.frontends.tracing.session import ACTIVE, Session
+from bngraph.frontends.tracing.sizes import Size
 from bngraph.frontends.tracing.surroundings import integers_in, reached
 from bngraph.frontends.triton.card import Card
 from bngraph.frontends.triton.execution import Execution, Luck
+from bngraph.frontends.triton.lifting import MULTIPROCESSORS, Lifting
 from bngraph.graph.evaluation import Array
 
 _FEWEST_MULTIPROCESSORS, _MOST_MULTIPROCESSORS, _ELEMENTS_EACH = 3, 132, 1000
@@ -37,6 +43,9 @@ def verify_triton(request: Request) -> Report:
 
 @dataclass(frozen=True)
 class TritonFunction(PythonFunction):
+    session_type = KernelSession
+
+    lifting: Lifting = field(default_factory=Lifting, compare=False)
     # That of the real call under way.
     execution: Execution = field(default_factory=lambda: Execution(Luck(), True), compare=False)
 
@@ -60,7 +69,7 @@ class TritonFunction(PythonFunction):
         count = math.prod(sample.shape) // _ELEMENTS_EACH
         card = Card(lambda: min(max(count, _FEWEST_MULTIPROCESSORS), _MOST_MULTIPROCESSORS))
         stack = super().calling(name, sample, handover)
-        stack.enter_context(card.serving(reached(self.subject.functions)))
+        stack.enter_context(card.serving(self._reached))
         stack.enter_context(self.execution.running())
         return stack
 
@@ -97,8 +106,19 @@ class TritonFunction(PythonFunction):
                 return replace(run, faults=other.faults or [fault])
         return run
 
-    def trace(self, hints: Sizes, pinned: Sizes) -> Traced:
-        raise Untraceable("it launches a kernel")
+    def _explore(self, run: Callable[[Session], Traced], hints: Sizes, pinned: Sizes) -> Traced:
+        card = Card(lambda: Size(MULTIPROCESSORS), lambda fact: ACTIVE.get().assume(fact))
+
+        def follow(session: Session) -> Traced:
+            card.forget(self._reached)
+            return completed(run(session))
+
+        with card.serving(self._reached), self.lifting.running():
+            return super()._explore(follow, hints, pinned)
+
+    @cached_property
+    def _reached(self) -> list[Any]:
+        return reached(self.subject.functions)
 
     def probes(self, *, proved: bool) -> Iterable[Probe]:
         usual = usual_sizes(self.reference)

@@ -92,7 +92,7 @@ class Interpreter:
                 found = self.value(value)
                 self._bind(target, found if known else self._at_run_time(found))
             case ast.AugAssign(target, op, value):
-                self._bind(target, self._operate(type(op), self.value(target), self.value(value)))
+                self._bind(target, self.operate(type(op), self.value(target), self.value(value)))
             case ast.Expr(value):
                 self.value(value)
             case ast.Return(value):
@@ -220,7 +220,7 @@ class Interpreter:
             case ast.Constant(constant):
                 return constant
             case ast.BinOp(left, op, right):
-                return self._operate(type(op), self.value(left), self.value(right))
+                return self.operate(type(op), self.value(left), self.value(right))
             case ast.Call(function, arguments, keywords):
                 callee, named = self.value(function), {k.arg: self.value(k.value) for k in keywords}
                 named |= named.pop(None, {})
@@ -228,9 +228,9 @@ class Interpreter:
             case ast.Attribute(owner, name):
                 return self.attribute(self.value(owner), name)
             case ast.Compare(left, [op], [right]):
-                return self._operate(type(op), self.value(left), self.value(right))
+                return self.operate(type(op), self.value(left), self.value(right))
             case ast.UnaryOp(op, operand):
-                return self._operate(type(op), self.value(operand))
+                return self.operate(type(op), self.value(operand))
             case ast.BoolOp(op, values):
                 return self._connected(values, isinstance(op, ast.And))
             case ast.IfExp(test, body, orelse):
@@ -264,7 +264,7 @@ class Interpreter:
             found.append(inner.value(item))
         return tuple(found)
 
-    def _operate(self, op: type, *operands: Any) -> Any:
+    def operate(self, op: type, *operands: Any) -> Any:
         if op in _MIRRORED:
             op, operands = _MIRRORED[op], operands[::-1]
         function, name = _OPERATORS[op]

@@ -92,6 +92,9 @@ class Machine(ABC):
     def is_integer(self, value: Any) -> bool:
         return isinstance(value, Integral)
 
+    def observe_dtypes(self) -> None:  # noqa: B027
+        """The kernel is about to decide something by a dtype."""
+
     def apply(self, op: str, *operands: Any) -> Block:
         blocks = list(map(self.block, operands))
         shape = common_shape([each.shape for each in blocks])

@@ -56,6 +56,7 @@ class Symbolic:
             stop(f"an array of shape {dims_text(dims)} has one axis twice, as a Jacobian does")
         self.buffer, self.dims, self.key, self.picks = buffer, dims, key, picks
         self.is_detached = False
+        self._packing: Dim | None = None
 
     @classmethod
     def holding(
@@ -101,7 +102,25 @@ class Symbolic:
 
     def viewed(self, dims: Dims) -> Symbolic:
         view = type(self)(self.buffer, dims, self.key, self.picks)
-        view.is_detached = self.is_detached
+        view.is_detached, view._packing = self.is_detached, self._packing
+        return view
+
+    @property
+    def packing(self) -> Dim | None:
+        """The order in which the axes lie densely in memory, if that holds for any input."""
+        is_fresh_row = self.buffer.argument is None and len(self.buffer.order) <= 1
+        return self.buffer.order if self.buffer.is_order_certain or is_fresh_row else self._packing
+
+    @property
+    def is_packed(self) -> bool:
+        return not (self.key or self.picks) and self.packing == flat(self.dims)
+
+    def packed(self) -> Symbolic:
+        """A view that remembers that it has been made contiguous."""
+        if ACTIVE.get().eager or not ACTIVE.get().on_card or self.key or self.picks:
+            return self
+        view = self.viewed(self.dims)
+        view._packing = flat(self.dims)
         return view
 
     def detached(self) -> Symbolic:
@@ -137,7 +156,9 @@ class Symbolic:
         buffer = self.buffer
         usual = self.order == flat(self.dims) and set(self.order) <= set(buffer.order)
         whole = not (self.key or self.picks)
-        if not flat(self.dims) or (usual and whole and buffer.is_order_certain):
+        if not flat(self.dims) or (
+            usual and whole and (buffer.is_order_certain or self._packing == self.order)
+        ):
             return True
         part = f" as {dims_text(self.dims)}" * (flat(self.dims) != buffer.order)
         yes, no = (f"{buffer.name}{part} is {word}contiguous" for word in ("", "not "))
@@ -383,7 +404,14 @@ def combine(build: Callable[..., Node], *operands: object) -> Symbolic:
     integers = [str(array.buffer.dtype) for array in arrays if array.buffer.integral]
     whole = len(integers) == len(arrays)
     dtype = "bool" if boolean else result_dtype(node, integers) if whole else None
-    return kind_of(arrays).holding(node, dims, next(full, None), dtype=dtype)
+    result = kind_of(arrays).holding(node, dims, next(full, None), dtype=dtype)
+    result.buffer.is_order_certain = all(is_packed_on_card(each) for each in arrays)
+    return result
+
+
+def is_packed_on_card(array: Symbolic) -> bool:
+    """Then so is what is computed from it element by element."""
+    return ACTIVE.get().on_card and (array.is_packed or not flat(array.dims))
 
 
 def _is_test(build: Callable[..., Node], arity: int) -> bool:

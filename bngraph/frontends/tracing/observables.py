@@ -42,9 +42,10 @@ class OpenChoice:
 
 
 def float_dtype_of(subject: str, *, with_bfloat16: bool) -> OpenChoice:
+    names = (*_FLOATS[1:], _FLOATS[0]) if ACTIVE.get().on_card else _FLOATS
     return OpenChoice(
         subject,
-        _FLOATS if with_bfloat16 else _FLOATS[:-1],
+        tuple(name for name in names if with_bfloat16 or name != "bfloat16"),
         lambda name: Circumstance(f"{subject} is {name}", f"{subject} is not {name}", name),
     )
 
@@ -139,6 +140,8 @@ def observed_dtype(dtype: OpenChoice | str, real: Callable[[str], Any]) -> Any:
 
 def observed_device() -> Any:
     devices = {name: sys.modules["torch"].device(text) for name, text in _DEVICES.items()}
+    if ACTIVE.get().on_card:
+        return devices["cuda"]
     return devices["cpu"] if _is_read_by_a_library() else _observed(DEVICE, devices)
 
 

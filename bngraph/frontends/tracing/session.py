@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
-from bngraph.frontends.axes import Value
+from bngraph.frontends.axes import Dim, Value
 from bngraph.frontends.traces import Circumstance, Jump, Overwrite, Site, Traced, Untraceable
 from bngraph.graph.node import Node
 
@@ -23,6 +23,9 @@ _LONGEST_SHORT_AXIS = 8
 @dataclass
 class Session:
     """`hints` are the sizes at which branches are decided; `pinned` axes have only that size."""
+
+    # Whether the code launches kernels. Its arrays are then float32, on a card, with strides.
+    on_card: ClassVar[bool] = False
 
     hints: Mapping[str, int]
     pinned: Mapping[str, int]
@@ -58,6 +61,9 @@ class Session:
     names: dict[Node, str] = field(default_factory=dict)
     # `x[mask]` has the mask's axes and one more, which starts with `?` and stands for the mask.
     selections: dict[str, tuple[Node, tuple[str, ...]]] = field(default_factory=dict)
+    # The lengths of the axes that are none of the rule's.
+    derived: dict[str, Any] = field(default_factory=dict)
+    assumptions: int = 0
     uses_half: bool = False
     stopped: Untraceable | None = None
     # An error that passed through the user's code.
@@ -91,7 +97,15 @@ class Session:
         finally:
             self.asked = asked | self.asked if self.eager else asked
 
+    def settled(self, relation: Any) -> bool | None:
+        """The answer to a comparison of sizes that needs no guard, if this session knows one."""
+        return None
+
+    def other_axes(self, length: Any) -> Dim:
+        stop(f"a length of {length} is not that of any axes")
+
     def assume(self, condition: str) -> None:
+        self.assumptions += 1
         self.conditions += [condition] * (condition not in self.conditions)
 
     def frames(self) -> Iterator[FrameType]:

@@ -9,7 +9,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from bngraph.frontends.axes import Dim, Dims, dims_text, flat, rename_axes
 from bngraph.frontends.traces import Circumstance
-from bngraph.frontends.tracing.array import Symbolic, broadcast, cast_integers, lift, primitive
+from bngraph.frontends.tracing.array import (
+    Symbolic,
+    broadcast,
+    cast_integers,
+    is_packed_on_card,
+    lift,
+    primitive,
+)
 from bngraph.frontends.tracing.observables import OpenChoice, is_undecided
 from bngraph.frontends.tracing.picking import along_short_axis
 from bngraph.frontends.tracing.session import ACTIVE, stop
@@ -52,7 +59,11 @@ def reshape(
         if len(dim) > 1
     )
     new = {dim for dim in dims if len(dim) > 1} - set(array.dims)
-    if not may_copy or not new or (adjacent and array.buffer.is_order_certain):
+    if (
+        not may_copy
+        or not new
+        or (adjacent and (array.buffer.is_order_certain or is_packed_on_card(array)))
+    ):
         return array.viewed(tuple(dims))
 
     def is_view() -> bool:
@@ -65,7 +76,7 @@ def reshape(
 
 
 def contiguous(array: Symbolic, dtype: Any = None) -> Symbolic:
-    return cast(array.shared_or_copied(array.is_dense, array.copied), dtype)
+    return cast(array.shared_or_copied(array.is_dense, array.copied).packed(), dtype)
 
 
 def _scrambled(array: Symbolic, wanted: list[Any]) -> Symbolic:
@@ -180,7 +191,9 @@ def cast(array: Symbolic, dtype: Any) -> Symbolic:
         return primitive("ne")(array, 0)
 
     def copy() -> Symbolic:
-        return array.holding(array.node, array.dims, array.order, dtype=wanted)
+        result = array.holding(array.node, array.dims, array.order, dtype=wanted)
+        result.buffer.is_order_certain = is_packed_on_card(array)
+        return result
 
     def is_same() -> bool:
         first, second = sorted([array.float_dtype, wanted], key=lambda each: isinstance(each, str))

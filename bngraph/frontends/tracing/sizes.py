@@ -15,6 +15,7 @@ import sympy
 from bngraph.frontends.axes import Dim, Dims, exact
 from bngraph.frontends.tracing.integers import HIGHEST_DEGREE
 from bngraph.frontends.tracing.observables import is_undecided
+from bngraph.frontends.tracing.quotients import Quotient
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.graph.node import Node, size, sum_over
 from bngraph.graph.symbolic import to_node
@@ -29,7 +30,8 @@ def extent(axes: Iterable[str]) -> Any:
     """The number of elements that `axes` span, as a sympy expression."""
     session, listed = ACTIVE.get(), list(axes)
     masked = {axis for name in listed if name[0] == "?" for axis in session.selections[name][1]}
-    lengths = (session.pinned.get(a) or size_symbol(a) for a in listed if a not in masked)
+    known = {**session.pinned, **session.derived}
+    lengths = (known.get(a) or size_symbol(a) for a in listed if a not in masked)
     return sympy.Mul(*lengths)
 
 
@@ -53,7 +55,11 @@ def as_number(expression: Any) -> Any:
 
 
 def node_of_size(expression: Any) -> Node:
-    selections, symbols = ACTIVE.get().selections, {}
+    session = ACTIVE.get()
+    selections, symbols = session.selections, {}
+    foreign = {symbol.name for symbol in expression.free_symbols} - session.hints.keys()
+    if session.on_card and (foreign or expression.atoms(sympy.Function)):
+        stop(f"a result depends on {expression}, which is no size of the rule's")
     for symbol in expression.free_symbols:
         if symbol.is_Dummy:
             stop("a loop's index is used as a number")
@@ -78,20 +84,23 @@ def axes_spanning(length: object) -> Dim:
     for extra in ((), *((axis,) for axis, length in session.pinned.items() if length > 1)):
         if extent([*free, *extra]) == expression:
             return tuple(axis for axis in session.hints if axis in (*free, *extra))
-    stop(f"a length of {length} is not that of any axes")
+    return session.other_axes(length if expression is None else expression)
 
 
-def _holds(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
+def holds(relation: Callable[..., Any], left: Any, right: Any) -> bool:
     """Decides a comparison for all sizes if it can, and otherwise records a guard."""
     difference = sympy.expand(left - right)
     symbols = difference.free_symbols
     if any(symbol.is_Dummy or symbol.name[0] == "?" for symbol in symbols):
         stop("a branch depends on a loop's index, or on how many elements a mask selects")
+    session = ACTIVE.get()
+    if symbols and (known := session.settled(relation(left, right, evaluate=False))) is not None:
+        return known
     from_zero = {s: 1 + sympy.Dummy(integer=True, nonnegative=True) for s in symbols}
     always = relation(sympy.expand(difference.xreplace(from_zero)), 0)
     if always in (sympy.true, sympy.false):
         return bool(always)
-    session, guard = ACTIVE.get(), relation(left, right)
+    guard = relation(left, right)
     taken = bool(guard.subs({symbol: session.hints[symbol.name] for symbol in guard.free_symbols}))
     session.guard(guard if taken else ~guard)
     return taken
@@ -99,6 +108,10 @@ def _holds(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
 
 def _whole_quotient(left: Any, right: Any) -> Any:
     quotient = sympy.cancel(left / right)
+    if not quotient.is_integer and ACTIVE.get().on_card:
+        top, bottom = sympy.fraction(sympy.together(quotient))
+        if top.is_integer and bottom.is_integer and holds(sympy.Gt, bottom, 0):
+            return Quotient(sympy.expand(top), sympy.expand(bottom))
     if not quotient.is_integer:
         stop(
             f"{left} may not be a multiple of {right}; if a dimension is split, declare its "
@@ -128,7 +141,7 @@ def _comparison(relation: Callable[[Any, Any], Any]) -> Any:
     def method(self: Size, other: object) -> Any:
         ACTIVE.get().account_for_operation()
         right = expression_of(other)
-        return NotImplemented if right is None else _holds(relation, self.expression, right)
+        return NotImplemented if right is None else holds(relation, self.expression, right)
 
     return method
 
@@ -149,7 +162,9 @@ class Size:
     __rtruediv__ = _arithmetic(operator.truediv, reflected=True)
     __floordiv__ = _arithmetic(_whole_quotient)
     __rfloordiv__ = _arithmetic(_whole_quotient, reflected=True)
-    __mod__ = _arithmetic(lambda left, right: 0 * _whole_quotient(left, right))
+    __mod__ = _arithmetic(
+        lambda left, right: sympy.expand(left - right * _whole_quotient(left, right))
+    )
     __pow__ = _arithmetic(operator.pow)
     __eq__, __ne__ = _comparison(sympy.Eq), _comparison(sympy.Ne)
     __lt__, __le__ = _comparison(sympy.Lt), _comparison(sympy.Le)
@@ -194,7 +209,14 @@ class Size:
 
     def whole(self) -> Size:
         """What `int` gives."""
+        if not self.is_whole and ACTIVE.get().on_card and self < 0:
+            return -(-self).whole()
         return Size(_whole_quotient(self.expression, 1))
+
+    def rounded(self, *, up: bool) -> Any:
+        top, bottom = sympy.fraction(sympy.together(self.expression))
+        is_ratio = top.is_integer and bottom.is_integer
+        return as_number(_whole_quotient(top + (bottom - 1) * bool(up and is_ratio), bottom))
 
 
 class SymbolicShape(tuple[Any, ...]):

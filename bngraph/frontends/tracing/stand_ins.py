@@ -13,7 +13,7 @@ import sys
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, partial, reduce
 from types import ModuleType
 from typing import Any
 
@@ -23,8 +23,9 @@ from bngraph.frontends.tracing import iteration
 from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, astype
 from bngraph.frontends.tracing.observables import is_undecided, observed_flag
+from bngraph.frontends.tracing.quotients import Greatest, Least
 from bngraph.frontends.tracing.session import ACTIVE
-from bngraph.frontends.tracing.sizes import Size, SymbolicShape
+from bngraph.frontends.tracing.sizes import Size, SymbolicShape, as_number, expression_of
 from bngraph.frontends.tracing.torch_functions import TorchArray
 
 _LIBRARIES: dict[str, type[Symbolic]] = {
@@ -43,6 +44,9 @@ _UNIVERSAL = ("shape", "ndim", "dtype", "T", "sum", "mean", "reshape", "__len__"
 _TORCH_FLAGS = (
     "is_grad_enabled", "is_autocast_enabled", "cuda.is_available", "compiler.is_compiling",
 )  # fmt: skip
+
+
+_ON_A_CARD = {"torch.cuda.is_available()": True, "torch.compiler.is_compiling()": False}
 
 
 def is_symbolic(value: object) -> bool:
@@ -99,6 +103,9 @@ class StandIn:
 
 def _extreme(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
     def function(*values: Any, **options: Any) -> Any:
+        bounds = list(map(expression_of, values))
+        if ACTIVE.get().on_card and bounds[1:] and all(getattr(e, "is_integer", 0) for e in bounds):
+            return as_number(reduce(Least if name == "minimum" else Greatest, bounds))
         arrays = len(values) == 2 and any(isinstance(value, Symbolic) for value in values)
         return NumpyArray.call(name, values, {}) if arrays else real(*values, **options)
 
@@ -199,11 +206,15 @@ def _vectorize(function: Any, **options: Any) -> Any:
 
 
 def _flag(text: str, real: Callable[..., bool], *args: Any) -> bool:
+    if ACTIVE.get().on_card and text in _ON_A_CARD:
+        return _ON_A_CARD[text]
     return observed_flag(text, real(*args))
 
 
 def _library_call(kind: type[Symbolic], name: str, *args: Any, **kwargs: Any) -> Any:
     # A size has no library of its own, so it takes that of the function.
+    if name in ("ceil", "floor") and isinstance(args[0], Size) and ACTIVE.get().on_card:
+        return args[0].rounded(up=name == "ceil")
     result = kind.call(name, args, kwargs)
     return as_array(kind, result) if type(result) is Symbolic else result
 

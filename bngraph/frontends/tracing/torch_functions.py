@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any, ClassVar
 
 from bngraph.frontends.tracing import indexing, iteration, reductions, shapes
-from bngraph.frontends.tracing.array import Creation, Symbolic, lift, primitive
+from bngraph.frontends.tracing.array import Creation, Symbolic, is_packed_on_card, lift, primitive
 from bngraph.frontends.tracing.common_functions import COMMON, CONSTANTS, Table, clip
+from bngraph.frontends.tracing.layout import stride
 from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, astype, new_array
 from bngraph.frontends.tracing.observables import (
     DEVICE,
@@ -89,7 +90,9 @@ def _on_cpu(array: Symbolic) -> Symbolic:
 
 
 def _clone(array: Symbolic, *, memory_format: Any = None) -> Symbolic:
-    return array.copied(None if "contiguous" in str(memory_format) else array.order)
+    return array.copied(
+        None if "contiguous" in str(memory_format) or is_packed_on_card(array) else array.order
+    )
 
 
 def _is_contiguous(array: Symbolic, memory_format: Any = None) -> bool:
@@ -243,6 +246,8 @@ _METHODS: Table = {
     **{method: _cast_method(name) for method, name in _CASTS.items()},
     **{f"new_{name}": _new_method(name) for name in (*CONSTANTS, "full", "tensor")},
     **dict.fromkeys(("to", "type", "type_as"), _to),
+    "stride": stride,
+    "element_size": lambda array: observed_dtype(array.float_dtype, _real_dtype).itemsize,
     "cpu": _on_cpu,
     "requires_grad_": _alias,
     "view_as": lambda array, other: shapes.reshape(array, other.shape, may_copy=False),
@@ -277,8 +282,8 @@ class TorchArray(Symbolic):
         "dtype": lambda array: observed_dtype(array.float_dtype, _real_dtype),
         "device": lambda _: observed_device(),
         "requires_grad": _requires_grad,
-        "is_cuda": lambda _: DEVICE.is_named("cuda"),
-        "is_cpu": lambda _: DEVICE.is_named("cpu"),
+        "is_cuda": lambda _: ACTIVE.get().on_card or DEVICE.is_named("cuda"),
+        "is_cpu": lambda _: not ACTIVE.get().on_card and DEVICE.is_named("cpu"),
     }
     __array_ufunc__ = NumpyArray.__array_ufunc__
 

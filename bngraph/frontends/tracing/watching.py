@@ -84,3 +84,14 @@ def listen(session: Session, frame: FrameType, event: str, argument: Any) -> Non
         for name, value in frame.f_locals.items() if frame.f_code.co_name[0] != "<" else ():
             if isinstance(value, Symbolic) and not (value.key or value.picks) and name.strip("_"):
                 session.names.setdefault(value.buffer.cells[WHOLE], name)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For long stretches in which none of the user's Python runs."""
+    watcher = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(watcher)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -68,15 +68,9 @@ class Card:
         return 0
 
     @contextlib.contextmanager
-    def serving(self, reached: Iterable[Any]) -> Iterator[None]:
+    def serving(self, reached: Sequence[Any]) -> Iterator[None]:
         """For a call of code that reaches these values. No cache may keep an answer beyond it."""
-        caches = [each for each in reached if isinstance(each, _CACHE)]
-
-        def forget() -> None:
-            for cache in caches:
-                cache.cache_clear()
-
-        forget()
+        self.forget(reached)
         # Inside an operator's dispatch the tensors would be seen for what they are.
         direct = mock.patch.object(
             CustomOpDef, "__call__", lambda op, *a, **k: op._init_fn(*a, **k)
@@ -86,7 +80,12 @@ class Card:
             with direct, unwrapped, self.plugged_in(_is_outside_torch):
                 yield
         finally:
-            forget()
+            self.forget(reached)
+
+    def forget(self, reached: Iterable[Any]) -> None:
+        for each in reached:
+            if isinstance(each, _CACHE):
+                each.cache_clear()
 
     @contextlib.contextmanager
     def plugged_in(self, is_for: Callable[[dict[str, Any]], bool]) -> Iterator[None]:

@@ -67,6 +67,8 @@ class _Triton(Interpreter):
         return value.value if isinstance(value, tl.constexpr) else value
 
     def attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, tl.dtype) and name not in ("element_ty", "scalar"):
+            self.machine.observe_dtypes()
         is_number = isinstance(owner, float) or self.machine.is_integer(owner)
         if not (is_number or isinstance(owner, Block | BlockPointer)):
             return (
@@ -88,6 +90,11 @@ class _Triton(Interpreter):
             return functools.partial(self.machine.apply, name.removeprefix("logical_"), owner)
         function = tl.cast if name == "to" else getattr(tl, name)
         return lambda *given, **named: self.call(function, [owner, *given], named)
+
+    def operate(self, op: type, *operands: Any) -> Any:
+        if any(isinstance(each, tl.dtype) for each in operands):
+            self.machine.observe_dtypes()
+        return super().operate(op, *operands)
 
     def call(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         plain = python_function(function)

@@ -100,14 +100,7 @@ class Execution(TorchFunctionMode):
 
     def _launch(self, choices: list[Launch]) -> None:
         launch = choices[self.luck.configuration % len(choices)]
-        if self.luck.tunes and launch.tuner:
-            launch.prepare()
-            launch.tuner.pre_hook(dict(launch.arguments))
-            self._execute(launch)
-            launch.tuner.post_hook(dict(launch.arguments), exception=None)
-            launch.tuner.pre_hook(dict(launch.arguments), reset_only=True)
-        launch.prepare()
-        self._execute(launch)
+        launch.perform(self._execute, tunes=self.luck.tunes)
         self.launches.append(choices)
 
     def _execute(self, launch: Launch) -> None:

@@ -5,13 +5,18 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 from unittest import mock
 
+import torch
 import triton.language as tl
 from triton.runtime import Autotuner, Heuristics, KernelInterface
 
 from bngraph.frontends.kernels.machine import Block, KernelError, Machine
+from bngraph.frontends.tracing.array import Symbolic
+from bngraph.frontends.tracing.sizes import Size
+from bngraph.frontends.tracing.torch_functions import TorchArray
 from bngraph.frontends.triton.dialect import python_function, run_function
 
 _OPTIONS = (
@@ -34,6 +39,17 @@ class Launch:
     prepare: Callable[[], object] = lambda: None
     tuner: Any = None
 
+    def perform(self, run: Callable[["Launch"], None], *, tunes: bool) -> None:
+        """If it `tunes`, the autotuner times it first, as at a first call."""
+        if tunes and self.tuner:
+            self.prepare()
+            self.tuner.pre_hook(dict(self.arguments))
+            run(self)
+            self.tuner.post_hook(dict(self.arguments), exception=None)
+            self.tuner.pre_hook(dict(self.arguments), reset_only=True)
+        self.prepare()
+        run(self)
+
     def run(self, machine: Machine, pointer: Callable[[str, Any], Block]) -> None:
         parameters = inspect.signature(python_function(self.kernel)).parameters
 
@@ -42,12 +58,10 @@ class Launch:
                 return tuple(given(name, item, is_constant) for item in value)
             if isinstance(value, tl.constexpr):
                 return value.value
-            if getattr(type(value), "__torch_function__", None) and hasattr(value, "ndim"):
+            if isinstance(value, torch.Tensor | TorchArray):
                 return pointer(name, value)
-            is_number = isinstance(value, float) or machine.is_integer(value)
-            if is_constant and (is_number or not hasattr(value, "ndim")):
-                return value
-            return machine.block(value) if is_number or hasattr(value, "ndim") else value
+            is_number = isinstance(value, Real | Size) and not is_constant
+            return machine.block(value) if is_number or isinstance(value, Symbolic) else value
 
         arguments = {
             name: given(name, value, "constexpr" in str(parameters[name].annotation))

@@ -1,0 +1,126 @@
+"""Follows a launcher's launches on symbolic tensors, for every configuration of the autotuner."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import sympy
+import triton
+
+from bngraph.frontends.kernels.accesses import Region
+from bngraph.frontends.kernels.lifter import Lifter, SplitProgramError
+from bngraph.frontends.kernels.session import active, stop_at
+from bngraph.frontends.kernels.strides import region_of
+from bngraph.frontends.tracing.array import Symbolic
+from bngraph.frontends.tracing.memory import WHOLE, Buffer
+from bngraph.frontends.tracing.quotients import PowerOfTwo
+from bngraph.frontends.tracing.session import stop
+from bngraph.frontends.tracing.sizes import Size, as_number, expression_of
+from bngraph.frontends.tracing.torch_functions import TorchArray
+from bngraph.frontends.tracing.watching import unwatched
+from bngraph.frontends.triton.launching import Launch, launching
+from bngraph.graph.node import Node
+
+MULTIPROCESSORS = sympy.Symbol("multiprocessors", integer=True, positive=True)
+
+
+def _next_power_of_two(number: Any) -> Any:
+    return as_number(PowerOfTwo(expression_of(number))) if number > 0 else 0
+
+
+@dataclass
+class Lifting:
+    """Most ways through a launcher make the same launches, so what each has written is kept."""
+
+    _written: dict[Any, tuple[list[Node], bool]] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with (
+            mock.patch.object(triton.next_power_of_2, "fn", _next_power_of_two),
+            launching(self._launch),
+        ):
+            yield
+
+    def _launch(self, choices: list[Launch]) -> None:
+        arrays = (
+            each for each in _flat(choices[0].arguments.values()) if isinstance(each, TorchArray)
+        )
+        buffers = list(dict.fromkeys(each.buffer for each in arrays))
+        before, results = [dict(each.cells) for each in buffers], set()
+        runs = [(each, False) for each in choices] + [(e, True) for e in choices[:1] if e.tuner]
+        for launch, tunes in runs:
+            for buffer, cells in zip(buffers, before, strict=True):
+                buffer.cells = dict(cells)
+            launch.perform(lambda each: self._lift(each, buffers), tunes=tunes)
+            results.add(tuple(each.read(WHOLE) for each in buffers))
+            if len(results) > 1 and tunes:
+                stop("the runs that the autotuner times may change the result of a first call")
+            if len(results) > 1:
+                stop(
+                    f"{launch.configuration} gives another formula than {choices[0].configuration}"
+                )
+
+    def _lift(self, launch: Launch, buffers: list[Buffer]) -> None:
+        session = active()
+        regions = {
+            id(array): region_of(name, array)
+            for name, value in launch.arguments.items()
+            for array in _flat([value])
+            if isinstance(array, TorchArray)
+        }
+
+        def described(value: Any) -> Any:
+            if region := regions.get(id(value)):
+                at = buffers.index(value.buffer), value.picks, region.layout, region.is_writable
+                return at, value.buffer.read(WHOLE), region.kind
+            if isinstance(value, Size):
+                return session.with_known_values(value.expression)
+            return value.node if isinstance(value, Symbolic) else (type(value), value)
+
+        def state() -> tuple[int, ...]:
+            return session.reliances, len(session.guards), len(session.facts), session.assumptions
+
+        given = _flat([*launch.arguments.values(), launch.grid])
+        key = id(launch.kernel), tuple(session.pinned.items()), *map(described, given)
+        if key in self._written:
+            nodes, uses_half = self._written[key]
+            session.uses_half |= uses_half
+            for buffer, node in zip(buffers, nodes, strict=True):
+                if node is not buffer.read(WHOLE):
+                    buffer.write(WHOLE, node)
+            return
+        before, used_half, session.uses_half = state(), session.uses_half, False
+        with unwatched():
+            _run(launch, regions)
+        if state() == before:
+            self._written[key] = [each.read(WHOLE) for each in buffers], session.uses_half
+        session.uses_half |= used_half
+
+
+def _flat(values: Any) -> list[Any]:
+    return [
+        item for each in values for item in (_flat(each) if isinstance(each, tuple) else [each])
+    ]
+
+
+def _run(launch: Launch, regions: dict[int, Region]) -> None:
+    splits: dict[int, Any] = {}
+    before = {each.array.buffer: dict(each.array.buffer.cells) for each in regions.values()}
+    while True:
+        lifter = Lifter(launch.grid, splits)
+        try:
+            launch.run(lifter, lambda _, array, own=lifter: own.pointer(regions[id(array)]))  # type: ignore[misc]
+        except SplitProgramError as split:
+            splits[split.axis] = split.divisor
+            for buffer, cells in before.items():
+                buffer.cells = dict(cells)
+        except Exception as error:
+            stop_at(
+                lifter.site,
+                f"symbolic values cannot pass through it ({type(error).__name__}: {error})",
+            )
+        else:
+            return lifter.accesses.check_order()
