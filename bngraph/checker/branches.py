@@ -15,9 +15,10 @@ from bngraph.checker.reference import Reference
 from bngraph.checker.samples import Recipe, draw, usual_sizes
 from bngraph.frontends.axes import Sizes
 from bngraph.frontends.traces import Traced, Untraceable
+from bngraph.frontends.tracing.quotients import PowerOfTwo
 
 _MOST_BRANCHES = 40
-_MOST_ELEMENTS = 2_000_000
+_FEW_ELEMENTS, _MOST_ELEMENTS = 20_000, 2_000_000
 
 
 def first_trace(candidate: Candidate) -> Traced:
@@ -59,12 +60,14 @@ def _explore(
     allowed = sizes is not None and reference.allows(sizes)
     if sizes is not None and ones and not allowed:
         return []
-    if sizes is None or not allowed or _refuses(candidate, sizes):
+    other = _prove_at(candidate, sizes, {**pinned, **ones}) if sizes and allowed else None
+    # A real run at great sizes is slow, and is worth it only where the proof fails.
+    limit = _MOST_ELEMENTS if other is None or other.obstacles else _FEW_ELEMENTS
+    runnable = sizes is not None and math.prod(sizes.values()) <= limit
+    if sizes is None or other is None or (runnable and _refuses(candidate, sizes)):
         for name in names:
             proof.require(name, [guard_text(~path[-1])])
         return []
-    other = _prove_at(candidate, sizes, {**pinned, **ones})
-    runnable = math.prod(sizes.values()) <= _MOST_ELEMENTS
     general = None if ones else other.traced
     proof.branches.append(SizeBranch(guard_text(path[-1]), sizes if runnable else None, general))
     proof.overwritten += other.overwritten
@@ -105,8 +108,7 @@ def _forced_to_one(guard: Any) -> dict[str, int]:
 
 def _refuses(candidate: Candidate, sizes: Sizes) -> bool:
     try:
-        if math.prod(sizes.values()) <= _MOST_ELEMENTS:
-            candidate.run(draw(candidate.reference, sizes, Recipe()), Handover())
+        candidate.run(draw(candidate.reference, sizes, Recipe()), Handover())
     except CallError:
         return True
     return False
@@ -125,12 +127,16 @@ def _sizes_for(path: Sequence[Any], reference: Reference) -> Sizes | None:
     usual = usual_sizes(reference)
     numbers = {abs(int(number)) for guard in path for number in guard.atoms(sympy.Number)}
     near = sorted({length for n in numbers for length in (n - 1, n, n + 1) if length > 0})
+    near += [n // 2 + 1 for n in numbers if any(guard.has(PowerOfTwo) for guard in path)]
     axes = sorted({symbol.name for guard in path for symbol in guard.free_symbols})
     choices = [dict.fromkeys([usual[a], 2, 1, *near, *map(usual.__getitem__, axes)]) for a in axes]
     tried = sorted(itertools.islice(itertools.product(*choices), 5000), key=_oddness)
     candidates = ({**usual, **dict(zip(axes, lengths, strict=True))} for lengths in tried)
     fitting = (s for s in candidates if all(guard_holds(guard, s) for guard in reversed(path)))
     found = list(itertools.islice(fitting, 8))
+    others = [axis for axis in usual if axis not in (*axes, *reference.fixed_sizes)]
+    short = dict.fromkeys(others, 1) | dict.fromkeys([*others[:1], *others[-1:]], 2)
+    found[:0] = [each | short for each in found if math.prod(each.values()) > _FEW_ELEMENTS]
     return next(filter(reference.allows, found), found[0] if found else None)
 
 

@@ -1,7 +1,6 @@
 """A Python function as a candidate: how it is called on real arrays, and on symbolic ones."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bngraph.checker import names
-from bngraph.checker.arrays import Handover, names_used, rounded, to_library, to_numpy
+from bngraph.checker.arrays import Handover, rounded, to_library, to_numpy
 from bngraph.checker.calling import ResultError, guarded, repeatable
 from bngraph.checker.candidates import Probe, Run, values_of
 from bngraph.checker.reference import Reference, Sample
@@ -20,7 +19,7 @@ from bngraph.frontends.traces import Circumstance, Jump, Traced, Untraceable
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
 from bngraph.frontends.tracing.session import Session
 from bngraph.frontends.tracing.sizes import symbolic_shape
-from bngraph.frontends.tracing.surroundings import reached, user_namespaces
+from bngraph.frontends.tracing.surroundings import user_namespaces
 from bngraph.frontends.tracing.tracer import explore, symbolic_argument, traced_node, traced_value
 from bngraph.frontends.tracing.watching import watching
 from bngraph.graph.evaluation import Array
@@ -116,11 +115,10 @@ class PythonFunction:
         plain |= self._lengths(lambda dims: shape_of(dims, sample.sizes)) | dict(self.constants)
         return plain, plain | given
 
-    @cached_property
+    @property
     def _marks_gradients(self) -> bool:
         """Only for code that asks, since a leaf with a gradient refuses much."""
-        functions = filter(inspect.isfunction, reached(self.subject.functions))
-        return self.library == "torch" and any("requires_grad" in names_used(f) for f in functions)
+        return self.library == "torch" and "requires_grad" in self.subject.names_used
 
     def _needs(self, handover: Handover, name: str) -> bool:
         return (

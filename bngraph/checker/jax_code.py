@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from bngraph.checker.arrays import names_used
 from bngraph.checker.python_code import verify_python
 from bngraph.checker.report import Report
 from bngraph.checker.request import Request
@@ -18,7 +17,6 @@ from bngraph.frontends.jaxpr.evaluation import JaxTracer
 from bngraph.frontends.tracing.array import Symbolic
 from bngraph.frontends.tracing.observables import float_dtype_of
 from bngraph.frontends.tracing.session import ACTIVE, stop
-from bngraph.frontends.tracing.surroundings import reached
 from bngraph.prover import Prover
 
 _CUSTOM = (jax.custom_vjp, jax.custom_jvp)
@@ -57,7 +55,6 @@ class JaxSubject(Subject):
         ]
         self._custom, self._tracer = custom, JaxTracer()
         self._compiled: dict[str, Any] = {}
-        self._reads_dtypes = any("dtype" in names_used(each) for each in reached(self.functions))
 
     def forward(
         self, values: Mapping[str, Any], outputs: int, needs: Needs = bool
@@ -128,7 +125,7 @@ class JaxSubject(Subject):
             return self._compiled[key](moving)
 
     def _traced_dtype(self) -> str:
-        if not self._reads_dtypes:
+        if "dtype" not in self.names_used:
             return "float64"
         ACTIVE.get().assume("the arrays have one dtype")
         return float_dtype_of("each array", with_bfloat16=True).name

@@ -10,10 +10,12 @@ from types import MethodType
 from typing import Any
 
 from bngraph.checker import names
+from bngraph.checker.arrays import names_used
 from bngraph.errors import OptionError
 from bngraph.frontends.tracing.array import Symbolic
 from bngraph.frontends.tracing.session import ACTIVE
 from bngraph.frontends.tracing.sizes import Size
+from bngraph.frontends.tracing.surroundings import reached
 
 Parameters = Mapping[str, inspect.Parameter]
 # Whether the argument of that name needs a gradient.
@@ -64,6 +66,16 @@ class Subject:
     def __init__(self, backward: Any) -> None:
         self.name, self.functions = name_of(backward), [backward]
         self.parameters: Parameters = _named(_signature(backward))
+
+    @cached_property
+    def reached(self) -> list[Any]:
+        return reached(self.functions)
+
+    @cached_property
+    def names_used(self) -> set[str]:
+        return {
+            name for each in self.reached if inspect.isfunction(each) for name in names_used(each)
+        }
 
     @cached_property
     def faults(self) -> list[str]:

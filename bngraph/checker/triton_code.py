@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from bngraph.frontends.kernels.session import KernelSession
 from bngraph.frontends.traces import Traced
 from bngraph.frontends.tracing.session import ACTIVE, Session
 from bngraph.frontends.tracing.sizes import Size
-from bngraph.frontends.tracing.surroundings import integers_in, reached
+from bngraph.frontends.tracing.surroundings import integers_in
 from bngraph.frontends.triton.card import Card
 from bngraph.frontends.triton.execution import Execution, Luck
 from bngraph.frontends.triton.lifting import MULTIPROCESSORS, Lifting
@@ -69,7 +68,7 @@ class TritonFunction(PythonFunction):
         count = math.prod(sample.shape) // _ELEMENTS_EACH
         card = Card(lambda: min(max(count, _FEWEST_MULTIPROCESSORS), _MOST_MULTIPROCESSORS))
         stack = super().calling(name, sample, handover)
-        stack.enter_context(card.serving(self._reached))
+        stack.enter_context(card.serving(self.subject.reached))
         stack.enter_context(self.execution.running())
         return stack
 
@@ -110,15 +109,11 @@ class TritonFunction(PythonFunction):
         card = Card(lambda: Size(MULTIPROCESSORS), lambda fact: ACTIVE.get().assume(fact))
 
         def follow(session: Session) -> Traced:
-            card.forget(self._reached)
+            card.forget(self.subject.reached)
             return completed(run(session))
 
-        with card.serving(self._reached), self.lifting.running():
+        with card.serving(self.subject.reached), self.lifting.running():
             return super()._explore(follow, hints, pinned)
-
-    @cached_property
-    def _reached(self) -> list[Any]:
-        return reached(self.subject.functions)
 
     def probes(self, *, proved: bool) -> Iterable[Probe]:
         usual = usual_sizes(self.reference)

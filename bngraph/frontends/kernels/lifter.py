@@ -137,9 +137,9 @@ class Lifter(Machine):
                 return self._fitting(found, kind, shape)
         if op in _ON_TRUTHS and not any(isinstance(each, Node) for each in data):
             return _ON_TRUTHS[op](*data)
-        if op == "where" and not isinstance(data[0], Node) and "float" not in kind:
-            if (known := active().decides(self._known(shape), data[0])) is not None:
-                return self.cast(operands[1 if known else 2], kind).data
+        chooses = op == "where" and not isinstance(data[0], Node) and "float" not in kind
+        if chooses and (known := active().decides(self._known(shape), data[0])) is not None:
+            return self.cast(operands[1 if known else 2], kind).data
         if op not in PRIMITIVES or (kind[0] == "u" and op in ("sub", "neg")):
             return self._unknown(f"a proof cannot follow this {op.replace('_', ' ')}", shape)
         term = apply(op, *map(self._term, data))

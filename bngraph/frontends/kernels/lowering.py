@@ -186,7 +186,7 @@ def _place_of(fold: Fold) -> Place:
 
 
 def _pieces(fold: Fold) -> list[Fold]:
-    """Joins a fold with those inside it that run along the same axes, as a loop over blocks does."""
+    """Joins a fold with those inside it that run along the same axes, block by block."""
 
     def is_part(inner: Any) -> bool:
         return isinstance(inner, Fold) and any(

@@ -13,10 +13,16 @@ from bngraph.frontends.kernels.terms import Fold, Index, Read, Unknown, content_
 from bngraph.graph.evaluation import apply_numpy, evaluate
 from bngraph.graph.node import Node
 from bngraph.graph.primitives import REDUCTIONS
-from bngraph.prover.domain import Sign, hazards, sign_of, signs
+from bngraph.prover.domain import ROOTS, Sign, divisor_of, sign_of, signs
 
 # A number, or the sign of one that is finite. NaN stands for all that may not be.
 Worth = float | Sign
+# The functions that some arguments leave undefined, with the sign that is safe, if any is.
+_NOT_EVERYWHERE = {
+    **dict.fromkeys((*ROOTS, "pow", "log1p"), Sign.NONNEGATIVE),
+    "log": Sign.POSITIVE,
+    **dict.fromkeys(("asin", "acos"), None),
+}
 
 
 def _sign(worth: Worth) -> Sign:
@@ -96,14 +102,13 @@ class Padding:
                 return float(apply_numpy(term.op, operands))
         if not all(map(_is_finite, operands)):
             return self._with_infinity(term, operands)
-        known = dict(zip(term.args, map(_sign, operands), strict=True))
-        for value, relation, _ in set(hazards([term], all_paths=True)) - set(
-            hazards(term.args, all_paths=True)
-        ):
-            needed = Sign.NONNEGATIVE if relation == ">=" else Sign.POSITIVE
-            shared = self._is_shared(value)
-            if not shared and known.get(value, Sign.UNKNOWN) < needed:
-                return math.nan
+        for arg, worth in zip(term.args, operands, strict=True):
+            divides = arg is divisor_of(term)
+            if divides or (arg is term.args[0] and term.op in _NOT_EVERYWHERE):
+                lowest = Sign.POSITIVE if divides else _NOT_EVERYWHERE[term.op]
+                is_safe = (lowest and _sign(worth) >= lowest) or self._is_shared(arg)
+                if not is_safe or (divides and _is(worth, 0)):
+                    return math.nan
         zeros = [_is(each, 0) for each in operands]
         if (term.op in ("mul", "and") and any(zeros)) or (term.op == "div" and zeros[0]):
             return 0.0
