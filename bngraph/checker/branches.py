@@ -72,7 +72,12 @@ def _explore(
     proof.branches.append(SizeBranch(guard_text(path[-1]), sizes if runnable else None, general))
     proof.overwritten += other.overwritten
     if runnable:
-        unproved = (each for each in other.departures if not each.is_proved)
+        stopped = [e.circumstances for e in proof.departures if e.traced is None and not e.sizes]
+        unproved = [
+            each
+            for each in other.departures
+            if not each.is_proved and (each.traced or each.circumstances not in stopped)
+        ]
         proof.departures += [
             each._replace(sizes=sizes, traced=None if ones else each.traced) for each in unproved
         ]

@@ -58,8 +58,8 @@ class Candidate(Protocol):
     def trace(self, hints: Sizes, pinned: Sizes) -> Traced:
         """Takes the way that the sizes `hints` take, or raises `Untraceable`."""
 
-    def probes(self, *, proved: bool) -> Iterable[Probe]:
-        """Calls to make besides the usual ones. A proof needs only a few, to check it."""
+    def probes(self, *, few: bool) -> Iterable[Probe]:
+        """Calls to make besides the usual ones. A few do where there is a proof."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Formula:
     def trace(self, hints: Sizes, pinned: Sizes) -> Traced:
         return Traced(self.gradients, pinned=pinned)
 
-    def probes(self, *, proved: bool) -> Iterable[Probe]:
+    def probes(self, *, few: bool) -> Iterable[Probe]:
         return ()
 
 

@@ -124,7 +124,7 @@ def _is_stable(trial: Trial, name: str) -> bool:
     return name in trial.undefined or trial.noise[name] < 20 * trial.relative_error(name)
 
 
-def examine(start: Start, given_options: Collection[str]) -> Examination:
+def examine(start: Start, given_options: Collection[str], *, thoroughly: bool = True) -> Examination:
     candidate, proof = start.tester.candidate, Proof()
     try:
         traced = first_trace(candidate)
@@ -143,7 +143,7 @@ def examine(start: Start, given_options: Collection[str]) -> Examination:
     examination.record(tester, Recipe(), first, strict=True)
     for sizes, recipe, strict in _cases(tester, proof):
         examination.attempt(tester, sizes, recipe, strict=strict)
-    for probe in candidate.probes(proved=not proof.obstacles):
+    for probe in candidate.probes(few=not (thoroughly and proof.obstacles)):
         strided = replace(tester, handover=replace(tester.handover, strides=probe.strides))
         recipe = Recipe(probe.condition, seed=2, vary_floats=True)
         examination.attempt(strided, {**first.sample.sizes, **probe.sizes}, recipe, strict=True)

@@ -271,7 +271,7 @@ class PythonFunction:
 
         return self._explore(follow, hints, pinned)
 
-    def probes(self, *, proved: bool) -> Iterable[Probe]:
+    def probes(self, *, few: bool) -> Iterable[Probe]:
         return ()
 
     def usual_departures(self) -> list[Circumstance]:

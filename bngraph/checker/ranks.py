@@ -31,7 +31,7 @@ def judge(
         others = [start for start in starts if start.failures and not nearest.failures]
         found = [examine_kernel(start, thoroughly=start is nearest) for start in (nearest, *others)]
     else:
-        found = [examine(start, request.options) for start in starts]
+        found = [examine(start, request.options, thoroughly=start is starts[0]) for start in starts]
     truth = request.rule.name if request.rule else "its own forward"
     return _joined(found, f"{name} against {truth}", _guessed_library(found[0], libraries))
 

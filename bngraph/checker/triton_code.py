@@ -115,7 +115,7 @@ class TritonFunction(PythonFunction):
         with card.serving(self.subject.reached), self.lifting.running():
             return super()._explore(follow, hints, pinned)
 
-    def probes(self, *, proved: bool) -> Iterable[Probe]:
+    def probes(self, *, few: bool) -> Iterable[Probe]:
         usual = usual_sizes(self.reference)
         execution = self._run_with(Luck(), draw(self.reference, usual, Recipe()), Handover())[1]
         lengths = execution.findings.lengths | {
@@ -124,8 +124,8 @@ class TritonFunction(PythonFunction):
             for value in launch.arguments.values()
             if launch.configuration and type(value) is int and value not in usual.values()
         }
-        numbers = set() if proved else integers_in(self.subject.functions)
-        yield from size_probes(self.reference, lengths, numbers, few=proved)
+        numbers = set() if few else integers_in(self.subject.functions)
+        yield from size_probes(self.reference, lengths, numbers, few=few)
         for name, kind in itertools.product(self._strided, _PROBED_STRIDES):
             yield Probe({}, f"{name} is non-contiguous ({kind} strides)", {name: kind})
 

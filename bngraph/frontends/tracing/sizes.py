@@ -216,7 +216,7 @@ class Size:
     def rounded(self, *, up: bool) -> Any:
         top, bottom = sympy.fraction(sympy.together(self.expression))
         is_ratio = top.is_integer and bottom.is_integer
-        return as_number(_whole_quotient(top + (bottom - 1) * bool(up and is_ratio), bottom))
+        return as_number(_whole_quotient(top + bottom - 1 if up and is_ratio else top, bottom))
 
 
 class SymbolicShape(tuple[Any, ...]):

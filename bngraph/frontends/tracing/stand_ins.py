@@ -136,7 +136,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     answer = _plain_isinstance(value, kinds)
     listed = kinds if isinstance(kinds, tuple) else typing.get_args(kinds) or (kinds,)
     arrays = [each for each in listed if hasattr(each, "shape") and np.generic not in each.__mro__]
-    if not _is_array(value) or not arrays:
+    if not _is_array(value) or not arrays or ACTIVE.get().on_card:
         return answer
     if answer and (len(arrays) > 1 or value.buffer.argument in ACTIVE.get().optional):
         return True
@@ -145,7 +145,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 def _hasattr(value: Any, name: str) -> bool:
     answer = hasattr(_example(value), name)
-    is_open = _is_array(value) and name not in _UNIVERSAL
+    is_open = _is_array(value) and name not in _UNIVERSAL and not ACTIVE.get().on_card
     return observed_flag(f"hasattr(array, {name!r})", answer) if is_open else answer
 
 
