@@ -124,7 +124,9 @@ def _is_stable(trial: Trial, name: str) -> bool:
     return name in trial.undefined or trial.noise[name] < 20 * trial.relative_error(name)
 
 
-def examine(start: Start, given_options: Collection[str], *, thoroughly: bool = True) -> Examination:
+def examine(
+    start: Start, given_options: Collection[str], *, thoroughly: bool = True
+) -> Examination:
     candidate, proof = start.tester.candidate, Proof()
     try:
         traced = first_trace(candidate)

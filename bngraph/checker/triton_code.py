@@ -31,7 +31,7 @@ from bngraph.frontends.triton.execution import Execution, Luck
 from bngraph.frontends.triton.lifting import MULTIPROCESSORS, Lifting
 from bngraph.graph.evaluation import Array
 
-_FEWEST_MULTIPROCESSORS, _MOST_MULTIPROCESSORS, _ELEMENTS_EACH = 3, 132, 1000
+_FEWEST_MULTIPROCESSORS, _MOST_MULTIPROCESSORS, _ELEMENTS_EACH = 3, 132, 100
 _PROBED_STRIDES: tuple[Strides, ...] = ("transposed", "sliced")
 _FINITE_JUNK = 5.0
 

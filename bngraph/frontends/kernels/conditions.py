@@ -58,17 +58,23 @@ def follows(facts: Facts, claim: Any) -> bool:
         return all(follows(facts, part) for part in claim.args)
     solver = z3.SimpleSolver()
     solver.set(rlimit=_EFFORT)
-    for formula, defining in map(_translated, (*facts, sympy.Not(claim))):
+    for formula, defining in map(_translated, (*facts, negated(claim))):
         solver.add(formula, *defining)
     return bool(solver.check() == z3.unsat)
 
 
+@functools.lru_cache(maxsize=16384)
 def compare(relation: Any, left: Any, right: Any) -> Any:
     """sympy's own attempts to decide a relation are slow, and Z3 makes them needless."""
     difference = sympy.expand(left - right)
     return (
         relation(difference, 0) if difference.is_Number else relation(left, right, evaluate=False)
     )
+
+
+@functools.lru_cache(maxsize=16384)
+def negated(claim: Any) -> Any:
+    return sympy.Not(claim)
 
 
 def below(index: Any, length: Any) -> Any:

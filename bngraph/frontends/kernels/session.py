@@ -6,8 +6,9 @@ from typing import Any, NoReturn, cast
 import sympy
 
 from bngraph.frontends.axes import Dim
-from bngraph.frontends.kernels.conditions import Facts, follows
+from bngraph.frontends.kernels.conditions import Facts, follows, negated
 from bngraph.frontends.traces import Circumstance, Site, Untraceable
+from bngraph.frontends.tracing.layout import Stride
 from bngraph.frontends.tracing.quotients import exact_ratio
 from bngraph.frontends.tracing.session import ACTIVE, Session
 from bngraph.frontends.tracing.sizes import size_symbol
@@ -36,7 +37,7 @@ class KernelSession(Session):
     def decides(self, facts: Facts, claim: Any) -> bool | None:
         if self.proves(facts, claim):
             return True
-        return False if self.proves(facts, sympy.Not(claim)) else None
+        return False if self.proves(facts, negated(claim)) else None
 
     def settled(self, relation: Any) -> bool | None:
         if (known := self.decides((), relation)) is not None:
@@ -44,7 +45,7 @@ class KernelSession(Session):
         if all(symbol.name in self.hints for symbol in relation.free_symbols):
             return None
         # The usual call is taken to fail it; either answer is followed in some run.
-        strided = "stride" in str(relation)
+        strided = relation.has(Stride)
         holds = self.ask(Circumstance(_words(relation), _words(~relation), strides=strided))
         self.facts.append(relation if holds else ~relation)
         return holds
@@ -52,9 +53,7 @@ class KernelSession(Session):
     def with_known_values(self, expression: Any) -> Any:
         equations = (each.args for each in self.facts if isinstance(each, sympy.Eq))
         pairs = (pair for sides in equations for pair in (sides, sides[::-1]))
-        known = {
-            a: b for a, b in pairs if "stride" in str(a) and a.is_Symbol and "stride" not in str(b)
-        }
+        known = {a: b for a, b in pairs if isinstance(a, Stride) and not b.has(Stride)}
         return expression.xreplace(known)
 
     def other_axes(self, length: Any) -> Dim:

@@ -10,6 +10,10 @@ from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import as_number, extent
 
 
+class Stride(sympy.Symbol):  # type: ignore[misc]
+    pass
+
+
 def axis_strides(array: Symbolic) -> dict[str, Any]:
     """Where the layout is not known, each dimension has a stride of its own."""
     own, buffer = flat(array.dims), array.buffer
@@ -27,7 +31,7 @@ def axis_strides(array: Symbolic) -> dict[str, Any]:
 
 
 def _unknown(name: str) -> Any:
-    return sympy.Symbol(name, integer=True, nonnegative=True)
+    return Stride(name, integer=True, nonnegative=True)
 
 
 def stride(array: Symbolic, axis: int | None = None) -> Any:

@@ -1,5 +1,6 @@
 """What a launcher computes from sizes that is no polynomial. Each is a number once they are."""
 
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -55,6 +56,7 @@ class PowerOfTwo(_Whole):
         return sympy.Integer(1 << (int(number) - 1).bit_length()) if number.is_Integer else None
 
 
+@lru_cache(maxsize=4096)
 def exact_ratio(top: Any, bottom: Any) -> Any:
     """`None` unless it is a polynomial with whole coefficients."""
     if bottom == 0:

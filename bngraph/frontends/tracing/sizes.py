@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from numbers import Integral, Real
 from typing import Any, NoReturn, SupportsIndex
 
@@ -87,37 +87,57 @@ def axes_spanning(length: object) -> Dim:
     return session.other_axes(length if expression is None else expression)
 
 
+@lru_cache(maxsize=4096)
+def _compared(relation: Callable[..., Any], left: Any, right: Any) -> tuple[Any, ...]:
+    """Its symbols, the comparison itself, and its answer if all sizes give the same."""
+    difference = sympy.expand(left - right)
+    from_zero = {
+        s: 1 + sympy.Dummy(integer=True, nonnegative=True) for s in difference.free_symbols
+    }
+    always = relation(sympy.expand(difference.xreplace(from_zero)), 0)
+    known = bool(always) if always in (sympy.true, sympy.false) else None
+    return difference.free_symbols, relation(left, right, evaluate=False), known
+
+
+@lru_cache(maxsize=4096)
+def _guard_at(relation: Any, hints: tuple[tuple[str, int], ...]) -> tuple[Any, bool]:
+    guard, sizes = relation.func(*relation.args), dict(hints)
+    taken = bool(guard.subs({symbol: sizes[symbol.name] for symbol in guard.free_symbols}))
+    return guard if taken else ~guard, taken
+
+
 def holds(relation: Callable[..., Any], left: Any, right: Any) -> bool:
     """Decides a comparison for all sizes if it can, and otherwise records a guard."""
-    difference = sympy.expand(left - right)
-    symbols = difference.free_symbols
+    session, (symbols, claim, always) = ACTIVE.get(), _compared(relation, left, right)
     if any(symbol.is_Dummy or symbol.name[0] == "?" for symbol in symbols):
         stop("a branch depends on a loop's index, or on how many elements a mask selects")
-    session = ACTIVE.get()
-    if symbols and (known := session.settled(relation(left, right, evaluate=False))) is not None:
-        return known
-    from_zero = {s: 1 + sympy.Dummy(integer=True, nonnegative=True) for s in symbols}
-    always = relation(sympy.expand(difference.xreplace(from_zero)), 0)
-    if always in (sympy.true, sympy.false):
-        return bool(always)
-    guard = relation(left, right)
-    taken = bool(guard.subs({symbol: session.hints[symbol.name] for symbol in guard.free_symbols}))
-    session.guard(guard if taken else ~guard)
+    known = session.settled(claim) if symbols else None
+    if known is not None or always is not None:
+        return bool(always if known is None else known)
+    guard, taken = _guard_at(claim, tuple(session.hints.items()))
+    session.guard(guard)
     return taken
 
 
-def _whole_quotient(left: Any, right: Any) -> Any:
+@lru_cache(maxsize=4096)
+def _fraction(left: Any, right: Any) -> tuple[Any, Any, Any]:
+    """In lowest terms, and as a numerator and a denominator."""
     quotient = sympy.cancel(left / right)
-    if not quotient.is_integer and ACTIVE.get().on_card:
-        top, bottom = sympy.fraction(sympy.together(quotient))
-        if top.is_integer and bottom.is_integer and holds(sympy.Gt, bottom, 0):
-            return Quotient(sympy.expand(top), sympy.expand(bottom))
-    if not quotient.is_integer:
+    top, bottom = map(sympy.expand, sympy.fraction(sympy.together(quotient)))
+    return quotient, top, bottom
+
+
+def _whole_quotient(left: Any, right: Any) -> Any:
+    quotient, top, bottom = _fraction(left, right)
+    if quotient.is_integer:
+        return quotient
+    is_ratio = ACTIVE.get().on_card and top.is_integer and bottom.is_integer
+    if not (is_ratio and holds(sympy.Gt, bottom, 0)):
         stop(
             f"{left} may not be a multiple of {right}; if a dimension is split, declare its "
             "parts, as in '(groups k)'"
         )
-    return quotient
+    return Quotient(top, bottom)
 
 
 def _arithmetic(combine: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
@@ -214,7 +234,7 @@ class Size:
         return Size(_whole_quotient(self.expression, 1))
 
     def rounded(self, *, up: bool) -> Any:
-        top, bottom = sympy.fraction(sympy.together(self.expression))
+        _, top, bottom = _fraction(self.expression, 1)
         is_ratio = top.is_integer and bottom.is_integer
         return as_number(_whole_quotient(top + bottom - 1 if up and is_ratio else top, bottom))
 
