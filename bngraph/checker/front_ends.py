@@ -11,6 +11,7 @@ from typing import NamedTuple
 from bngraph.checker.report import Report
 from bngraph.checker.request import Request, SourceFile
 from bngraph.checker.subjects import subject_of
+from bngraph.errors import BackendError, OptionError
 from bngraph.frontends.tracing.surroundings import is_kernel, reached
 
 
@@ -25,8 +26,10 @@ class FrontEnd(NamedTuple):
     accepts: str = ""
 
 
+_PROOFS_EXTRA = ("z3", "pycparser", "triton")
 FRONT_ENDS = (
     FrontEnd("front_ends:_verify_paddle", (".h", ".hpp", ".cc", ".cpp", ".cxx")),
+    FrontEnd("c_code:verify_c", (".c",)),
     FrontEnd("triton_code:verify_triton", library="triton", accepts="front_ends:_launches_kernels"),
     FrontEnd("jax_code:verify_jax", library="jax", accepts="jax_code:accepts"),
 )
@@ -59,8 +62,19 @@ def _reads(front_end: FrontEnd, file: SourceFile) -> bool:
 
 
 def _function(name: str) -> Callable[[Request], Report]:
-    function: Callable[[Request], Report] = pkgutil.resolve_name(f"bngraph.checker.{name}")
+    try:
+        function: Callable[[Request], Report] = pkgutil.resolve_name(f"bngraph.checker.{name}")
+    except ModuleNotFoundError as error:
+        raise missing_extra(error) or error from None
     return function
+
+
+def missing_extra(error: BaseException) -> BackendError | None:
+    if not isinstance(error, ModuleNotFoundError) or error.name not in _PROOFS_EXTRA:
+        return None
+    return BackendError(
+        f"checking Triton or C code needs {error.name}: pip install 'bngraph[proofs]'"
+    )
 
 
 def _launches_kernels(request: Request) -> bool:
@@ -71,7 +85,6 @@ def _launches_kernels(request: Request) -> bool:
 
 def _verify_paddle(request: Request) -> Report:
     from bngraph.checker.paddle_rule import verify_paddle_rule
-    from bngraph.errors import OptionError
 
     if request.rule is None:
         raise OptionError("a C++ rule is checked against a rule: give --rule RULE")

@@ -10,10 +10,10 @@ from bngraph.errors import OptionError
 _ALIASES = [
     row.split()
     for row in (
-        "x input inputs inp data",
-        "scale gamma weight weights w g affinescalingweight",
-        "bias beta b shift offset affineshiftingbias",
-        "y out output outputs result",
+        "x input inputs inp data bottom bottomdata",
+        "scale gamma scales weight weights w g affinescalingweight",
+        "bias biases beta b shift offset affineshiftingbias",
+        "y out output outputs result top topdata",
         "mean mu batchmean samplemean xmean",
         "var variance sigma2 sigmasq batchvar samplevar xvar",
         "invstd rstd istd invstddev rsigma invsigma stdinv rrms invrms rmsinv",
@@ -29,7 +29,7 @@ _ALIASES = [
         "layout dataformat datalayout",
     )
 ]
-_GRADIENT = re.compile(r"(?:grad|d|g)(.+)|(.+?)(?:grad|bar)")
+_GRADIENT = re.compile(r"(?:grad|d|g)(.+)|(.+?)(?:grad|bar|diff|updates)")
 _COTANGENTS = ("grad", "grads", "delta", "upstream", "upstreamgrad", "cotangent", "topdiff", "go")
 _SAVED = re.compile(r"^(saved?|cached)")
 _AMBIGUOUS = re.compile(r"(saved?)?(i|inv)var(iance)?|saved?var(iance)?|var(iance)?inv")

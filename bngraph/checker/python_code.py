@@ -1,6 +1,6 @@
 """Makes candidates of a formula, and of code that is called from Python."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -67,17 +67,32 @@ def _formula_makers(
     return [[partial(lambda formula, _: formula, formula) for formula in readable]]
 
 
-def _rule_makers(
-    request: Request, rule: Rule, subject: Subject, kind: type[PythonFunction]
-) -> list[list[Maker]]:
+def _split_options(
+    request: Request, rule: Rule, parameters: Container[str]
+) -> tuple[Options, dict[str, Any]]:
+    """The rule's own options, and the values of those parameters that the rule does not know."""
     signature, options = rule.signature, request.options
     known = {*signature.switches, *signature.floats, "layout"}
     constants = {
         name: value
         for name, value in options.items()
-        if name in subject.parameters and name not in known and not signature.axis_named(name)
+        if name in parameters and name not in known and not signature.axis_named(name)
     }
-    checked = rule.options({name: v for name, v in options.items() if name not in constants})
+    return rule.options({n: v for n, v in options.items() if n not in constants}), constants
+
+
+def references_by_rank(
+    request: Request, rule: Rule, parameters: Container[str]
+) -> tuple[Iterator[Reference], dict[str, Any]]:
+    checked, constants = _split_options(request, rule, parameters)
+    groups = rule_references(rule, checked, request.rank)
+    return (_defined(each) for group in groups for each in group), constants
+
+
+def _rule_makers(
+    request: Request, rule: Rule, subject: Subject, kind: type[PythonFunction]
+) -> list[list[Maker]]:
+    checked, constants = _split_options(request, rule, subject.parameters)
 
     def make(reference: Reference, library: str) -> Candidate:
         wiring = replace(request.wiring, constants=constants)

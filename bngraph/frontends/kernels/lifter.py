@@ -83,6 +83,10 @@ class Lifter(Machine):
             self.refuse("a length is computed from the values in an array")
         return active().with_known_values(found)
 
+    @property
+    def is_in_loop(self) -> bool:
+        return bool(self._loops)
+
     def pointer(self, region: Region) -> Block:
         return Block(self, sympy.S.Zero, (), "int64", region)
 
@@ -95,7 +99,7 @@ class Lifter(Machine):
     def is_integer(self, value: Any) -> bool:
         return value.is_whole if isinstance(value, Size) else super().is_integer(value)
 
-    def _unknown(self, reason: str, shape: Shape, *, is_finite: bool = False) -> Node:
+    def unknown(self, reason: str, shape: Shape, *, is_finite: bool = False) -> Node:
         key = sympy.Tuple(next(self._numbers), *self._lanes(shape))
         return leaf(Unknown(reason, self.site, key, is_finite))
 
@@ -109,7 +113,7 @@ class Lifter(Machine):
         if isinstance(value, Symbolic):
             return leaf(Read(lift(value).node, (), -1, self.site))
         return (
-            self._unknown("it computes with NaN", ())
+            self.unknown("it computes with NaN", ())
             if math.isnan(value)
             else constant(float(value))
         )
@@ -141,7 +145,7 @@ class Lifter(Machine):
         if chooses and (known := active().decides(self._known(shape), data[0])) is not None:
             return self.cast(operands[1 if known else 2], kind).data
         if op not in PRIMITIVES or (kind[0] == "u" and op in ("sub", "neg")):
-            return self._unknown(f"a proof cannot follow this {op.replace('_', ' ')}", shape)
+            return self.unknown(f"a proof cannot follow this {op.replace('_', ' ')}", shape)
         term = apply(op, *map(self._term, data))
         if self.site:
             self._sites.setdefault(term, self.site)
@@ -172,7 +176,7 @@ class Lifter(Machine):
         bits, claims = int(kind.lstrip("uint")), [compare(sympy.Ge, index, 0)] * (kind[0] == "u")
         claims += [below(index, 2 ** (bits - 1)), below(-index, 2 ** (bits - 1))] * (bits < 32)
         fits = not claims or active().proves(self._known(shape), sympy.And(*claims))
-        return index if fits else self._unknown(f"an {kind} may wrap around", shape)
+        return index if fits else self.unknown(f"an {kind} may wrap around", shape)
 
     def _renamed(self, data: Any, names: Mapping[Any, Any]) -> Any:
         return renamed(data, names) if isinstance(data, Node) else data.xreplace(names)
@@ -196,7 +200,7 @@ class Lifter(Machine):
         elif block.kind == "bool" or (not block.is_float and kind in ("int32", "int64")):
             data = self._term(data)
         else:
-            data = self._unknown(f"a cast to {kind} rounds", block.shape)
+            data = self.unknown(f"a cast to {kind} rounds", block.shape)
         return replace(block, data=data, kind=kind)
 
     def lanes(self, length: Any) -> Block:
@@ -241,7 +245,7 @@ class Lifter(Machine):
 
     def load(self, pointer: Block, mask: Block, other: Block | None) -> Block:
         region, shape = pointer.memory, pointer.shape
-        found = rest = self._unknown(_UNDEFINED, shape, is_finite=True)
+        found = rest = self.unknown(_UNDEFINED, shape, is_finite=True)
         if not self._is_trial:
             found = self.accesses.load(region, pointer.data, self._situation(pointer, mask))
         term = apply(
@@ -263,7 +267,7 @@ class Lifter(Machine):
         if op != "add":
             self.refuse(f"a proof cannot follow an atomic {op}")
         self._write(pointer, operands[0], mask, atomic=True)
-        before = self._unknown("what an atomic add returns depends on the order", pointer.shape)
+        before = self.unknown("what an atomic add returns depends on the order", pointer.shape)
         return Block(self, before, pointer.shape, pointer.memory.kind)
 
     def truth(self, condition: Block) -> bool | None:
@@ -314,7 +318,7 @@ class Lifter(Machine):
         before = [
             replace(
                 each,
-                data=self._unknown(_CARRIED, each.shape)
+                data=self.unknown(_CARRIED, each.shape)
                 if n is None
                 else sympy.expand(each.data + done * n),
             )
@@ -341,7 +345,7 @@ class Lifter(Machine):
         was_trial, self._is_trial = self._is_trial, True
         after = once(
             [
-                replace(each, data=mark if is_index else self._unknown(_CARRIED, each.shape))
+                replace(each, data=mark if is_index else self.unknown(_CARRIED, each.shape))
                 for each, mark, is_index in zip(carried, marks, counts, strict=True)
             ]
         )
@@ -364,7 +368,7 @@ class Lifter(Machine):
                 start = self._term(old.data)
                 is_empty = start is const(row.identity)
                 return replace(new, data=total if is_empty else apply(row.combine, start, total))
-        return replace(new, data=self._unknown(_CARRIED, new.shape))
+        return replace(new, data=self.unknown(_CARRIED, new.shape))
 
 
 def _step(term: Node, total: Node, combine: str, identity: Node) -> Node | None:
