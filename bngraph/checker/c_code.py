@@ -85,7 +85,8 @@ def _chosen(program: Program, name: str | None) -> str:
         return name or likely[0]
     problem = f"has no function named {name!r}" if name else "has no single backward"
     raise OptionError(
-        f"{program.path} {problem}: name one as {program.path}:NAME (it defines {', '.join(defined) or 'none'})"
+        f"{program.path} {problem}: name one as {program.path}:NAME (it defines "
+        f"{', '.join(defined) or 'none'})"
     )
 
 
@@ -164,7 +165,8 @@ def _matched(subject: CSubject, reference: Reference, wiring: Wiring) -> Candida
         ):
             if of in subject.results:
                 raise OptionError(
-                    f"both `{subject.results[of]}` and `{name}` would be d{of}: say what they are with --bind"
+                    f"both `{subject.results[of]}` and `{name}` would be d{of}: say what they are "
+                    "with --bind"
                 )
             zeroed[name], subject.results[of] = inputs[of].dims, name
     integers = [n for n, type in subject.types.items() if not type.pointers and "int" in type.kind]

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bngraph.checker.report import Report
 from bngraph.checker.request import Request, SourceFile
@@ -26,7 +26,7 @@ class FrontEnd(NamedTuple):
     accepts: str = ""
 
 
-_PROOFS_EXTRA = ("z3", "pycparser", "triton")
+_EXTRAS = {"torch": "proofs,torch", **dict.fromkeys(("z3", "pycparser", "triton"), "proofs")}
 FRONT_ENDS = (
     FrontEnd("front_ends:_verify_paddle", (".h", ".hpp", ".cc", ".cpp", ".cxx")),
     FrontEnd("c_code:verify_c", (".c",)),
@@ -62,19 +62,19 @@ def _reads(front_end: FrontEnd, file: SourceFile) -> bool:
 
 
 def _function(name: str) -> Callable[[Request], Report]:
+    return resolved(f"bngraph.checker.{name}")
+
+
+def resolved(name: str) -> Callable[..., Any]:
     try:
-        function: Callable[[Request], Report] = pkgutil.resolve_name(f"bngraph.checker.{name}")
+        function: Callable[..., Any] = pkgutil.resolve_name(name)
     except ModuleNotFoundError as error:
-        raise missing_extra(error) or error from None
+        if error.name not in _EXTRAS:
+            raise
+        raise BackendError(
+            f"checking this code needs {error.name}: pip install 'bngraph[{_EXTRAS[error.name]}]'"
+        ) from None
     return function
-
-
-def missing_extra(error: BaseException) -> BackendError | None:
-    if not isinstance(error, ModuleNotFoundError) or error.name not in _PROOFS_EXTRA:
-        return None
-    return BackendError(
-        f"checking Triton or C code needs {error.name}: pip install 'bngraph[proofs]'"
-    )
 
 
 def _launches_kernels(request: Request) -> bool:

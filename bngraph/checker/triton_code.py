@@ -25,8 +25,8 @@ from bngraph.frontends.kernels.session import KernelSession
 from bngraph.frontends.traces import Traced
 from bngraph.frontends.tracing.session import ACTIVE, Session
 from bngraph.frontends.tracing.sizes import Size
-from bngraph.frontends.tracing.surroundings import integers_in
-from bngraph.frontends.triton.card import Card
+from bngraph.frontends.tracing.surroundings import integers_in, user_namespaces
+from bngraph.frontends.triton.card import ASSUMED_AT_IMPORT, Card
 from bngraph.frontends.triton.execution import Execution, Luck
 from bngraph.frontends.triton.lifting import MULTIPROCESSORS, Lifting
 from bngraph.graph.evaluation import Array
@@ -108,8 +108,12 @@ class TritonFunction(PythonFunction):
     def _explore(self, run: Callable[[Session], Traced], hints: Sizes, pinned: Sizes) -> Traced:
         card = Card(lambda: Size(MULTIPROCESSORS), lambda fact: ACTIVE.get().assume(fact))
 
+        files = [str(each.get("__file__")) for each in user_namespaces(self.subject.functions)]
+
         def follow(session: Session) -> Traced:
             card.forget(self.subject.reached)
+            for fact in (fact for file in files for fact in ASSUMED_AT_IMPORT.get(file, ())):
+                session.assume(fact)
             return completed(run(session))
 
         with card.serving(self.subject.reached), self.lifting.running():

@@ -3,7 +3,9 @@
 import ast
 import contextlib
 import inspect
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -23,6 +25,8 @@ from bngraph.cli.arguments import (
 )
 from bngraph.cli.loading import load_file, load_rule, split_target
 from bngraph.errors import OptionError
+
+_IMPORTS_TRITON = re.compile(rb"\b(import|from) +triton\b")
 
 
 def _text(flag: str, metavar: str, help: str) -> Any:
@@ -81,7 +85,9 @@ def verify(
         if target is None or source_file(target):
             code: dict[str, Any] = {"backward": target or "\n".join(formula or ())}
         else:
-            code = _functions(*split_target(target), forward, loaded is None)
+            path, name = split_target(target)
+            with _card_for(path, device):
+                code = _functions(path, name, forward, loaded is None)
         report = checker.verify(
             code["backward"],
             loaded,
@@ -135,6 +141,19 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
     except (ValueError, SyntaxError):
         return text
+
+
+@contextlib.contextmanager
+def _card_for(path: Path, device: str | None) -> Iterator[None]:
+    """A file with Triton kernels often asks about the card as soon as it is imported."""
+    from bngraph.checker.front_ends import resolved
+
+    has_kernels = path.is_file() and _IMPORTS_TRITON.search(path.read_bytes())
+    if not has_kernels or device not in (None, "cpu"):
+        yield
+        return
+    with resolved("bngraph.frontends.triton.card:importing")(str(path.resolve())):
+        yield
 
 
 def _functions(path: Path, name: str | None, forward: str | None, own: bool) -> dict[str, Any]:

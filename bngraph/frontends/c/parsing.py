@@ -139,7 +139,7 @@ def _own_lines(preprocessed: str) -> Iterator[str]:
 
 
 def _definitions(text: str) -> Iterator[tuple[str, str]]:
-    """Each at the top level, with its head if it is a function. One may parse where another fails."""
+    """Each at the top level, with its head if it is a function. They are parsed one by one."""
     start, depth, head, markers = 0, 0, "", ["", ""]
     for token in _TOKEN.finditer(text):
         if token[0][0] == "#":

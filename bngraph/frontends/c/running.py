@@ -1,4 +1,4 @@
-"""Compiles a C function and calls it in a process of its own, between pages that it may not touch."""
+"""Compiles a C function, and calls it in a process of its own with guard pages around arrays."""
 
 import os
 import signal
@@ -27,7 +27,8 @@ class Executable:
         )
         command = [
             *compiler, "-xc", "-w", "-D_DEFAULT_SOURCE", "-Dmain=bngraph_own_main",
-            f"-DBNGRAPH_COUNT={len(self._parameters)}", f"-DBNGRAPH_CALL={name}({', '.join(arguments)})",
+            f"-DBNGRAPH_COUNT={len(self._parameters)}",
+            f"-DBNGRAPH_CALL={name}({', '.join(arguments)})",
             # Other functions of the file may call some that are defined elsewhere.
             "-ffunction-sections", "-Wl,--gc-sections", "-fgnu89-inline",
             "-include", str(program.path.resolve()), str(_DRIVER), "-o", str(self._file), "-lm",

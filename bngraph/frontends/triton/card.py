@@ -13,6 +13,9 @@ from torch.library import CustomOpDef
 from triton.backends.compiler import GPUTarget
 
 CUDA = torch.device("cuda", 0)
+# By file: the made-up facts that it was told while it was imported.
+ASSUMED_AT_IMPORT: dict[str, dict[str, None]] = {}
+_USUAL_MULTIPROCESSORS = 132
 _CACHE = type(functools.cache(len))
 _FACTS = {
     "major": 9, "minor": 0, "name": "a card that bngraph imitates", "warp_size": 32,
@@ -117,3 +120,18 @@ class Card:
             mock.patch.object(type(triton.runtime.driver), "active", self),
         ):
             yield
+
+
+@contextlib.contextmanager
+def importing(file: str) -> Iterator[None]:
+    """For a file that may ask about the card while it is imported, and keep the answers."""
+    assumed = ASSUMED_AT_IMPORT[file] = {}
+
+    def multiprocessors() -> int:
+        assumed[f"the card has {_USUAL_MULTIPROCESSORS} multiprocessors"] = None
+        return _USUAL_MULTIPROCESSORS
+
+    with Card(multiprocessors, assumed.setdefault).plugged_in(
+        lambda scope: scope.get("__file__") == file
+    ):
+        yield
