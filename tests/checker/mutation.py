@@ -94,7 +94,9 @@ def _checking_bounds():
         return real(executor, *given, **named)
 
     def checked(name, pointer_at, mask_at):
-        def method(self, *given, real=getattr(builder, name)):
+        real = getattr(builder, name)
+
+        def method(self, *given):
             addresses = given[pointer_at].data[given[mask_at].data.astype(bool)].astype(np.int64)
             inside = [(start <= addresses) & (addresses < start + n) for start, n in spans]
             if not any(each.all() for each in inside):
