@@ -51,35 +51,62 @@ LAST_STORE = "    tl.store(dw_at + program * cols + col, dw, mask=inside)"
 RIGHT = {
     "any number of multiprocessors": ("strided_rows", "min(rows, 4)", f"2 * {CARD}"),
     "a flat buffer of partial sums": (
-        "strided_rows", "x.new_empty((programs, cols))", "x.new_empty(programs * cols)",
-        "dw.sum(0)", "dw.view(-1, cols).sum(0)",
+        "strided_rows",
+        "x.new_empty((programs, cols))",
+        "x.new_empty(programs * cols)",
+        "dw.sum(0)",
+        "dw.view(-1, cols).sum(0)",
     ),
     "partial sums kept in memory": (
-        "strided_rows", "x.new_empty((programs, cols))", "x.new_zeros((programs, cols))",
-        "dw += dy * x * r", "at = dw_at + program * cols + col\n        "
-        "tl.store(at, tl.load(at, mask=inside) + dy * x * r, mask=inside)", LAST_STORE, "",
+        "strided_rows",
+        "x.new_empty((programs, cols))",
+        "x.new_zeros((programs, cols))",
+        "dw += dy * x * r",
+        "at = dw_at + program * cols + col\n        "
+        "tl.store(at, tl.load(at, mask=inside) + dy * x * r, mask=inside)",
+        LAST_STORE,
+        "",
     ),
     "atomic adds into a few rows": (
-        "strided_rows", "x.new_empty((programs, cols))", "x.new_zeros((2, cols))",
-        "tl.store(dw_at + program *", "tl.atomic_add(dw_at + program % 2 *",
+        "strided_rows",
+        "x.new_empty((programs, cols))",
+        "x.new_zeros((2, cols))",
+        "tl.store(dw_at + program *",
+        "tl.atomic_add(dw_at + program % 2 *",
     ),
     "libdevice": (
-        "strided_rows", "1 / tl.sqrt(", "libdevice.rsqrt(",
-        "RULE =", "from triton.language.extra import libdevice\nRULE =",
+        "strided_rows",
+        "1 / tl.sqrt(",
+        "libdevice.rsqrt(",
+        "RULE =",
+        "from triton.language.extra import libdevice\nRULE =",
     ),
     "block pointers": (
-        "softmax", "dy = tl.load(dy_at + row * cols + col, mask=col < cols, other=0.0)",
+        "softmax",
+        "dy = tl.load(dy_at + row * cols + col, mask=col < cols, other=0.0)",
         "window = tl.make_block_ptr(dy_at + row * cols, (cols,), (1,), (0,), (BLOCK,), (0,))\n"
         "        dy = tl.load(window, boundary_check=(0,), padding_option='zero')",
     ),
     "heuristics": (
-        "softmax", "@triton.jit\ndef pull_back", "@triton.heuristics({'BLOCK': lambda given: "
-        "triton.next_power_of_2(given['cols'])})\n@triton.jit\ndef pull_back", "each, block)", "each)",
+        "softmax",
+        "@triton.jit\ndef pull_back",
+        "@triton.heuristics({'BLOCK': lambda given: "
+        "triton.next_power_of_2(given['cols'])})\n@triton.jit\ndef pull_back",
+        "each, block)",
+        "each)",
     ),
-    "a result in place of dy": ("softmax", "dx, each, block = torch.empty_like(y),", "dy = dy.contiguous()\n        dx, each, block = dy,"),
-    "a capped block": ("column_loops", "eps, 8)", "eps, min(64, triton.next_power_of_2(x.shape[1])))"),
+    "a result in place of dy": (
+        "softmax",
+        "dx, each, block = torch.empty_like(y),",
+        "dy = dy.contiguous()\n        dx, each, block = dy,",
+    ),
+    "a capped block": (
+        "column_loops",
+        "eps, 8)",
+        "eps, min(64, triton.next_power_of_2(x.shape[1])))",
+    ),
     "the autotuner": ("column_loops", *tuned(4, 16, options=RESET)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", RIGHT)
@@ -97,18 +124,33 @@ LOCKED = (
 ONE_ROW = "x.new_empty((programs, cols))", "x.new_zeros((1, cols))"
 UNPROVED = {
     "a lock": (
-        "strided_rows", LAST_STORE.strip(), LOCKED, *ONE_ROW, "dw_at, down", "dw_at, lock_at, down",
-        "dw, *dy", "dw, torch.zeros(1, dtype=torch.int32, device=x.device), *dy",
+        "strided_rows",
+        LAST_STORE.strip(),
+        LOCKED,
+        *ONE_ROW,
+        "dw_at, down",
+        "dw_at, lock_at, down",
+        "dw, *dy",
+        "dw, torch.zeros(1, dtype=torch.int32, device=x.device), *dy",
     ),
     "a reduction of its own": (
-        "softmax", "tl.sum(y * dy)", "tl.reduce(y * dy, 0, plus)",
-        "@triton.jit\ndef pull_back", "@triton.jit\ndef plus(a, b):\n    return a + b\n@triton.jit\ndef pull_back",
+        "softmax",
+        "tl.sum(y * dy)",
+        "tl.reduce(y * dy, 0, plus)",
+        "@triton.jit\ndef pull_back",
+        "@triton.jit\ndef plus(a, b):\n    return a + b\n@triton.jit\ndef pull_back",
     ),
-    "a scan": ("softmax", "tl.sum(y * dy)", "tl.sum(tl.where(col == BLOCK - 1, tl.cumsum(y * dy, 0), 0))"),
+    "a scan": (
+        "softmax",
+        "tl.sum(y * dy)",
+        "tl.sum(tl.where(col == BLOCK - 1, tl.cumsum(y * dy, 0), 0))",
+    ),
     "random numbers that cancel": (
-        "softmax", "y * (dy - ", "tl.where(tl.rand(3, col) < 1, y, 0) * (dy - ",
+        "softmax",
+        "y * (dy - ",
+        "tl.where(tl.rand(3, col) < 1, y, 0) * (dy - ",
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", UNPROVED)
@@ -125,20 +167,39 @@ WRONG = {
     "dy is non-contiguous": ("strided_rows", "col * across", "col"),
     "reads out of bounds": ("strided_rows", "w_at + col, mask=inside, other=0.0", "w_at + col"),
     "writes out of bounds": ("gated", "dy * a * opened, mask=col < cols", "dy * a * opened"),
-    "that nothing has written": ("column_loops", "dx, dw, db = torch.empty_like(x), torch.zeros_like", "dx, dw, db = torch.empty_like(x), torch.empty_like"),
+    "that nothing has written": (
+        "column_loops",
+        "dx, dw, db = torch.empty_like(x), torch.zeros_like",
+        "dx, dw, db = torch.empty_like(x), torch.empty_like",
+    ),
     "programs race": (
-        "strided_rows", *ONE_ROW, "dw_at + program * cols + col, dw,",
+        "strided_rows",
+        *ONE_ROW,
+        "dw_at + program * cols + col, dw,",
         "dw_at + col, tl.load(dw_at + col, mask=inside) + dw,",
     ),
-    "give `other`": ("softmax", "y_at + row * cols + col, mask=col < cols, other=0.0", "y_at + row * cols + col, mask=col < cols"),
+    "give `other`": (
+        "softmax",
+        "y_at + row * cols + col, mask=col < cols, other=0.0",
+        "y_at + row * cols + col, mask=col < cols",
+    ),
     "NaN": ("strided_rows", "tl.sum(dy * w * x)", "tl.sum(dy * w * w * x / w)"),
     "`reset_to_zero`": ("column_loops", *tuned(4, 16)),
     "BLOCK=4 and BLOCK=16": (
-        "column_loops", *tuned(4, 16, options=RESET), "shift - unit", "shift * (BLOCK < 16) - unit",
+        "column_loops",
+        *tuned(4, 16, options=RESET),
+        "shift - unit",
+        "shift * (BLOCK < 16) - unit",
     ),
     "d >= 3001": ("strided_rows", "dw += dy * x * r", "dw += tl.where(col < 3000, dy * x * r, 0)"),
-    "n >= 50001": ("strided_rows", "dw.sum(0)", "dw.sum(0) * (2 if rows > 50000 else 1)", "min(rows, 4)", "500"),
-}  # fmt: skip
+    "n >= 50001": (
+        "strided_rows",
+        "dw.sum(0)",
+        "dw.sum(0) * (2 if rows > 50000 else 1)",
+        "min(rows, 4)",
+        "500",
+    ),
+}
 
 
 @pytest.mark.parametrize("words", WRONG)
@@ -149,16 +210,36 @@ def test_a_wrong_kernel_is_refuted_with_its_condition_and_its_line(words, check)
 
 
 HIDDEN = {
-    "one row of very many": ("strided_rows", "dw += dy * x * r", "dw += dy * x * r * (row != 900001)"),
+    "one row of very many": (
+        "strided_rows",
+        "dw += dy * x * r",
+        "dw += dy * x * r * (row != 900001)",
+    ),
     "one number of multiprocessors": (
-        "strided_rows", "min(rows, 4)", CARD, "r * r * along", "r * r * along * (tl.num_programs(0) != 777)",
+        "strided_rows",
+        "min(rows, 4)",
+        CARD,
+        "r * r * along",
+        "r * r * along * (tl.num_programs(0) != 777)",
     ),
     "a grid that is capped": ("gated", "pull_back[rows,", "pull_back[min(rows, 1 << 30),"),
     "large values": ("gated", "dy * a * opened,", "tl.minimum(dy * a * opened, 1e30),"),
-    "columns that are capped": ("column_loops", "range(tl.cdiv(cols, BLOCK))", "range(min(tl.cdiv(cols, BLOCK), 1000000))"),
-    "partial sums that are left out": ("tiles", "(parts, dw, count,", "(parts, dw, min(count, 1 << 28),"),
-    "a narrow index": ("gated", "tl.program_id(0) * cols", "tl.program_id(0).to(tl.uint16).to(tl.int32) * cols"),
-}  # fmt: skip
+    "columns that are capped": (
+        "column_loops",
+        "range(tl.cdiv(cols, BLOCK))",
+        "range(min(tl.cdiv(cols, BLOCK), 1000000))",
+    ),
+    "partial sums that are left out": (
+        "tiles",
+        "(parts, dw, count,",
+        "(parts, dw, min(count, 1 << 28),",
+    ),
+    "a narrow index": (
+        "gated",
+        "tl.program_id(0) * cols",
+        "tl.program_id(0).to(tl.uint16).to(tl.int32) * cols",
+    ),
+}
 
 
 @pytest.mark.sample(3)
@@ -181,8 +262,8 @@ def test_a_kernel_that_triton_would_refuse_is_an_error_with_its_line(check):
 
 
 def test_a_dtype_asks_for_a_test_alone(check):
-    assert check("strided_rows", dtype="bfloat16", shape=(9, 20)).verdict == "tested"
-    assert check("strided_rows", "dw += dy", "dw = dy", dtype="bfloat16").verdict == "refuted"
+    assert check("gated", dtype="bfloat16", shape=(9, 20)).verdict == "tested"
+    assert check("gated", "1 - opened", "1 + opened", dtype="bfloat16").verdict == "refuted"
 
 
 def test_a_launcher_is_checked_without_its_function():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,14 +41,13 @@ class Library:
 
     def lift(self, function: str, arguments: Sequence[Any]) -> None:
         """Each symbolic array ends up with what the function leaves in it."""
-        given = [
-            self._lifter.pointer(region_of(name, value))
-            if type.pointers and value is not None
-            else value
-            for (name, type), value in zip(
-                self._program.parameters(function).items(), arguments, strict=True
-            )
-        ]
+        given = list(arguments)
+        for position, (name, type) in enumerate(self._program.parameters(function).items()):
+            if type.pointers and given[position] is not None:
+                region = region_of(name, given[position])
+                if ("float" in region.kind) != ("float" in type.kind):
+                    self._lifter.refuse(f"`{name}` holds {type.kind}, unlike the rule's array")
+                given[position] = self._lifter.pointer(replace(region, kind=type.kind))
         try:
             self.call(function, *given)
         except (KernelError, TypeError, AttributeError, ValueError) as error:

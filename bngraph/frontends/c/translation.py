@@ -125,7 +125,8 @@ class Translation:
         return f"store({address}, {_binary(op, f'load({address})', value) if op else value})"
 
     def _assignment(self, variable: Variable, value: str) -> str:
-        return f"{variable.name} = converted({value}, {variable.type.kind!r}, {variable.type.pointers})"
+        kind, pointers, _ = variable.type
+        return f"{variable.name} = converted({value}, {kind!r}, {pointers})"
 
     def _loop(self, node: Any) -> list[ast.stmt]:
         before = self._statement(node.init) if node.init else []

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bngraph.errors import Error
-from bngraph.frontends.kernels.machine import Block, Body, Machine, Shape
+from bngraph.frontends.kernels.machine import Block, Body, KernelError, Machine, Shape
 from bngraph.frontends.traces import Site
 from bngraph.graph.evaluation import apply_numpy
 from bngraph.graph.primitives import REDUCTIONS
@@ -23,6 +23,8 @@ Programs = NDArray[np.int64]
 
 _NOBODY, _MANY = -1, -2
 _MOST_ELEMENTS = 1 << 21
+# A few seconds' worth. A sample that needs more is left out.
+_MOST_OPERATIONS = 60_000
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative,
     "gt": np.greater, "ge": np.greater_equal, "eq": np.equal, "ne": np.not_equal,
@@ -67,6 +69,7 @@ class Findings:
     met_nan: list[str] = field(default_factory=list)
     undefined: dict[Site | None, None] = field(default_factory=dict)
     lengths: set[int] = field(default_factory=set)
+    operations: int = 0
 
 
 class _Divergence(BaseException):
@@ -108,10 +111,16 @@ class Executor(Machine):
     def refuse(self, reason: str) -> NoReturn:
         raise Error(f"{self.site} cannot be run without a card: {reason}")
 
+    def _spend(self, operations: int, *, ahead: int = 0) -> None:
+        self._findings.operations += operations
+        if self._findings.operations + ahead > _MOST_OPERATIONS:
+            raise KernelError(f"it takes more than {_MOST_OPERATIONS:,} steps on the CPU")
+
     def _constant(self, value: Any, kind: str) -> Any:
         return np.array([value], _register(kind))
 
     def _compute(self, op: str, operands: Sequence[Block], shape: Shape, kind: str) -> Any:
+        self._spend(1)
         if (count := len(self._programs)) > 1 and count * math.prod(shape) > _MOST_ELEMENTS:
             raise _Divergence(np.arange(count) // max(_MOST_ELEMENTS // math.prod(shape), 1))
         arrays = [_padded(each, len(shape)) for each in operands]
@@ -255,8 +264,10 @@ class Executor(Machine):
     ) -> list[Block]:
         rounds = np.maximum(-((start.data.astype(int) - stop.data) // step.data), 0)
         index = self.cast(start, (start + stop + step).kind)
-        for _ in range(self._agreed(rounds)):
+        for left in reversed(range(self._agreed(rounds))):
+            before = self._findings.operations
             carried, index = body(index, carried), index + step
+            self._spend(0, ahead=left * (self._findings.operations - before))
         return carried
 
 

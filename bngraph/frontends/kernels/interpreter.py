@@ -25,7 +25,7 @@ _OPERATORS: dict[type, tuple[Callable[..., Any], str]] = {
     ast.NotIn: (lambda item, items: item not in items, ""),
 }  # fmt: skip
 _MIRRORED = {ast.Lt: ast.Gt, ast.LtE: ast.GtE}
-_MOST_ROUNDS = 200_000
+_MOST_ROUNDS = 20_000
 
 
 class Span(NamedTuple):

@@ -54,14 +54,9 @@ _UNDEFINED = "the lanes that this load masks out have no `other`, and may reach 
 _CARRIED = "a value passes from one round of this loop to the next, and is no plain sum or maximum"
 
 
-class SplitProgramError(BaseException):
-    """The kernel divides a program id, which is then best taken as two. The lifting starts anew."""
-
-    def __init__(self, axis: int, divisor: Any) -> None:
-        self.axis, self.divisor = axis, divisor
-
-
 class Lifter(Machine):
+    """`splits` has a divisor for each axis of the grid whose id is to be taken as two."""
+
     def __init__(self, grid: Sequence[Any] = (), splits: Mapping[int, Any] | None = None) -> None:
         self._grid, self._numbers = list(map(self._expression, grid)), itertools.count()
         self._ids, self._facts = list[Any](), list[Any]()
@@ -73,6 +68,8 @@ class Lifter(Machine):
             self._ids.append(own)
             self._facts.append(below(own, length))
         self._loops: list[Any] = []
+        # What the kernel has divided each program id by.
+        self.divisors: dict[int, Any] = {}
         # How many branches on values are open, and whether a loop's body is only being tried out.
         self._on_values, self._is_trial = 0, False
         self._sites: dict[Node, Site] = {}
@@ -163,7 +160,7 @@ class Lifter(Machine):
         if not active().proves(facts, compare(sympy.Ge, top, 0) & compare(sympy.Gt, bottom, 0)):
             return None
         if top.is_Symbol and top in self._ids and not iterators_in(bottom):
-            raise SplitProgramError(self._ids.index(top), bottom)
+            self.divisors.setdefault(self._ids.index(top), bottom)
         ratios = (exact_ratio(term, bottom) for term in sympy.Add.make_args(top))
         whole = sympy.Add(*(each for each in ratios if each is not None))
         rest = sympy.expand(top - whole * bottom)

@@ -104,10 +104,14 @@ def reached(functions: Iterable[Any]) -> list[Any]:
         more = _own_values(value)
         if inspect.isfunction(value) and id(scope := value.__globals__) in namespaces:
             names = [name for code in codes_in(value.__code__) for name in code.co_names]
-            modules = (scope[name] for name in names if isinstance(scope.get(name), ModuleType))
+            mentioned = (*more, *(scope.get(name) for name in names))
+            modules = [each for each in mentioned if isinstance(each, ModuleType)]
             scopes = [scope, *(vars(each) for each in modules if id(vars(each)) in namespaces)]
             more += [each[name] for each in scopes for name in names if name in each]
             more += [constant for code in codes_in(value.__code__) for constant in code.co_consts]
+        elif isinstance(value, dict | list | tuple):
+            items = value.values() if isinstance(value, dict) else value
+            more += filter(is_kernel, itertools.islice(items, _MOST_ITEMS))
         elif isinstance(value, staticmethod | classmethod):
             more.append(value.__func__)
         elif not isinstance(value, ModuleType) and id(_namespace_of(value)) in namespaces:

@@ -10,9 +10,10 @@ import sympy
 import triton
 
 from bngraph.frontends.kernels.accesses import Region
-from bngraph.frontends.kernels.lifter import Lifter, SplitProgramError
+from bngraph.frontends.kernels.lifter import Lifter
 from bngraph.frontends.kernels.session import active, stop_at
 from bngraph.frontends.kernels.strides import region_of
+from bngraph.frontends.traces import Untraceable
 from bngraph.frontends.tracing.array import Symbolic
 from bngraph.frontends.tracing.memory import WHOLE, Buffer
 from bngraph.frontends.tracing.quotients import PowerOfTwo
@@ -106,21 +107,20 @@ def _flat(values: Any) -> list[Any]:
     ]
 
 
-def _run(launch: Launch, regions: dict[int, Region]) -> None:
-    splits: dict[int, Any] = {}
+def _run(launch: Launch, regions: dict[int, Region], splits: dict[int, Any] | None = None) -> None:
+    """A kernel that divides a program id gets a second try, with that id taken as two."""
     before = {each.array.buffer: dict(each.array.buffer.cells) for each in regions.values()}
-    while True:
-        lifter = Lifter(launch.grid, splits)
-        try:
-            launch.run(lifter, lambda _, array, own=lifter: own.pointer(regions[id(array)]))  # type: ignore[misc]
-        except SplitProgramError as split:
-            splits[split.axis] = split.divisor
-            for buffer, cells in before.items():
-                buffer.cells = dict(cells)
-        except Exception as error:
-            stop_at(
-                lifter.site,
-                f"symbolic values cannot pass through it ({type(error).__name__}: {error})",
-            )
-        else:
-            return lifter.accesses.check_order()
+    lifter = Lifter(launch.grid, splits)
+    try:
+        launch.run(lifter, lambda _, array: lifter.pointer(regions[id(array)]))
+        lifter.accesses.check_order()
+    except Untraceable:
+        if splits or not lifter.divisors:
+            raise
+        active().stopped = None
+        for buffer, cells in before.items():
+            buffer.cells = cells
+        _run(launch, regions, lifter.divisors)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        stop_at(lifter.site, f"symbolic values cannot pass through it ({cause})")
