@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +73,12 @@ def verify_c(request: Request) -> Report:
             except OptionError as error:
                 errors.append(error)
             else:
-                return judge(request, name, [[lambda _, found=function: found]])  # type: ignore[misc]
+                return judge(request, name, [[partial(_as_it_is, function)]])
     raise errors[0]
+
+
+def _as_it_is(function: Candidate, library: str) -> Candidate:
+    return function
 
 
 def _chosen(program: Program, name: str | None) -> str:
@@ -127,7 +132,7 @@ class CFunction(PythonFunction):
     zeroed: Mapping[str, Dims] = field(default_factory=dict)
 
     @property
-    def omitting(self) -> dict[str, Circumstance]:  # type: ignore[override]
+    def omitting(self) -> dict[str, Circumstance]:
         return {}
 
     def real_arguments(self, sample: Sample, handover: Handover) -> tuple[dict[str, Any], ...]:

@@ -77,7 +77,9 @@ class Library:
         if name in ("inf", "inff", "huge_val", "huge_valf"):
             return self.number(math.inf)
         if name in ("malloc", "calloc"):
-            return _Allocation(math.prod(arguments), ZERO if name == "calloc" else UNINITIALISED)
+            return _Allocation(
+                self.number(math.prod(arguments)), ZERO if name == "calloc" else UNINITIALISED
+            )
         if name in ("memset", "memcpy"):
             return self._fill(*arguments)
         if name in _WITHOUT_EFFECT:

@@ -131,7 +131,7 @@ class Translation:
     def _loop(self, node: Any) -> list[ast.stmt]:
         before = self._statement(node.init) if node.init else []
         test, steps = node.cond, _listed(node.next)
-        counter = getattr(getattr(test, "left", None), "name", None)
+        counter = getattr(getattr(test, "left", None), "name", "?")
         own = [each for each in steps if getattr(_changed(each), "name", "") == counter]
         if len(own) != 1 or test.op not in _ENDS or own[0].op not in (*_STEPS, "+=", "-="):
             self._refuse(node, "this loop is not of the form `for (i = a; i < b; i += c)`")

@@ -349,12 +349,10 @@ class Lifter(Machine):
         self._is_trial = was_trial
         steps = []
         for old, mark, new in zip(carried, marks, after, strict=True):
-            is_index = isinstance(new.data, sympy.Expr) and new.memory is old.memory
-            step = sympy.expand(new.data - mark) if is_index else None
-            is_steady = (
-                is_index and isinstance(old.data, sympy.Expr) and not step.has(counter, *marks)
-            )  # type: ignore[union-attr]
-            steps.append(step if is_steady and len(new.shape) == len(old.shape) else None)
+            is_index = all(isinstance(each.data, sympy.Expr) for each in (old, new))
+            is_alike = new.memory is old.memory and len(new.shape) == len(old.shape)
+            step = sympy.expand(new.data - mark) if is_index and is_alike else counter
+            steps.append(None if step.has(counter, *marks) else step)
         return steps
 
     def _gathered(self, old: Block, mark: Node, new: Block, over: Fold) -> Block:

@@ -58,7 +58,7 @@ class KernelSession(Session):
 
     def other_axes(self, length: Any) -> Dim:
         """One new axis for what is left of a length once the rule's axes are divided out."""
-        own = []
+        own: list[str] = []
         for axis in (each for each in self.hints if each not in self.pinned):
             if (rest := exact_ratio(length, size_symbol(axis))) is not None:
                 length, own = rest, [*own, axis]

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import triton
-from torch.library import CustomOpDef
+from torch._library.custom_ops import CustomOpDef
 from triton.backends.compiler import GPUTarget
 
 CUDA = torch.device("cuda", 0)
@@ -115,8 +115,9 @@ class Card:
 
             return answer
 
+        patches: dict[str, Any] = {name: answering(name) for name in answers}
         with (
-            mock.patch.multiple(torch.cuda, **{name: answering(name) for name in answers}),
+            mock.patch.multiple(torch.cuda, **patches),
             mock.patch.object(type(triton.runtime.driver), "active", self),
         ):
             yield

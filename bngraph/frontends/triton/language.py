@@ -96,7 +96,7 @@ class Language:
             length.bit_count() != 1 or not 0 < length <= _LARGEST_BLOCK
         ):
             raise KernelError(f"a block's length must be a power of 2 up to 2**20, not {length}")
-        return self._machine.lanes(length) + start
+        return self._machine.apply("add", self._machine.lanes(length), start)
 
     def full(self, shape: Any, value: Any, dtype: Any) -> Block:
         return self._machine.broadcast(self.cast(value, dtype), tuple(shape))
