@@ -5,8 +5,9 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bngraph.checker.report import Report
 from bngraph.checker.request import Request, SourceFile
@@ -62,23 +63,24 @@ def _reads(front_end: FrontEnd, file: SourceFile) -> bool:
 
 
 def _function(name: str) -> Callable[[Request], Report]:
-    return resolved(f"bngraph.checker.{name}")
-
-
-def resolved(name: str) -> Callable[..., Any]:
     try:
-        function: Callable[..., Any] = pkgutil.resolve_name(name)
+        function: Callable[[Request], Report] = pkgutil.resolve_name(f"bngraph.checker.{name}")
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
-            raise
-        raise BackendError(
-            f"checking this code needs {error.name}: pip install 'bngraph[{_EXTRAS[error.name]}]'"
-        ) from None
+        raise missing_extra(error) or error from None
     return function
 
 
+def missing_extra(error: BaseException | None) -> BackendError | None:
+    if not isinstance(error, ModuleNotFoundError) or error.name not in _EXTRAS:
+        return None
+    extra = _EXTRAS[error.name]
+    return BackendError(f"checking this code needs {error.name}: pip install 'bngraph[{extra}]'")
+
+
 def _launches_kernels(request: Request) -> bool:
-    """With `--device cuda` they run on the card itself."""
+    """With `--device cuda` they run on the card, and Triton's interpreter needs no extra."""
+    if os.environ.get("TRITON_INTERPRET") == "1" and not find_spec("z3"):
+        return False
     functions = subject_of(request.backward, request.forward).functions
     return request.handover.device == "cpu" and any(map(is_kernel, reached(functions)))
 

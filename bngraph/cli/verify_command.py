@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -146,14 +147,18 @@ def _literal(text: str) -> Any:
 @contextlib.contextmanager
 def _card_for(path: Path, device: str | None) -> Iterator[None]:
     """A file with Triton kernels often asks about the card as soon as it is imported."""
-    from bngraph.checker.front_ends import resolved
+    from bngraph.checker.front_ends import missing_extra
 
     has_kernels = path.is_file() and _IMPORTS_TRITON.search(path.read_bytes())
-    if not has_kernels or device not in (None, "cpu"):
-        yield
-        return
-    with resolved("bngraph.frontends.triton.card:importing")(str(path.resolve())):
-        yield
+    with contextlib.ExitStack() as stack:
+        if has_kernels and device in (None, "cpu") and all(map(find_spec, ("torch", "triton"))):
+            from bngraph.frontends.triton.card import importing
+
+            stack.enter_context(importing(str(path.resolve())))
+        try:
+            yield
+        except OptionError as error:
+            raise (has_kernels and missing_extra(error.__cause__)) or error from None
 
 
 def _functions(path: Path, name: str | None, forward: str | None, own: bool) -> dict[str, Any]:
