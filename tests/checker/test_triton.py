@@ -210,6 +210,12 @@ def test_a_wrong_kernel_is_refuted_with_its_condition_and_its_line(words, check)
 
 
 HIDDEN = {
+    "a store after a return that is nested": (
+        "gated",
+        "dy * a * opened, mask=col < cols)",
+        "dy * a * opened, mask=col < cols)\n    if BLOCK > 1:\n        if tl.program_id(0) < 900001:"
+        "\n            return\n    tl.store(db_at + cell, a, mask=col < cols)",
+    ),
     "one row of very many": (
         "strided_rows",
         "dw += dy * x * r",

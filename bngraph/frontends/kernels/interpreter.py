@@ -1,6 +1,7 @@
 """Runs a kernel's syntax tree on a machine. What is known before a launch stays plain Python."""
 
 import ast
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,16 +67,19 @@ class Interpreter:
             self._at(statement)
             if not isinstance(statement, ast.If):
                 returned = self._execute(statement)
-            elif (truth := self._truth(test := self.value(statement.test))) is not None:
-                returned = self.run(statement.body if truth else statement.orelse)
-            elif any(isinstance(node, ast.Return) for node in ast.walk(statement)):
-                rest = statements[position + 1 :]
-                return self._both(test, [*statement.body, *rest], [*statement.orelse, *rest])
+            elif _returns(statement):
+                # What follows is reached on some ways only, so it joins each of them.
+                return self._branch(statement, statements[position + 1 :])
             else:
-                returned = self._both(test, statement.body, statement.orelse)
+                returned = self._branch(statement, [])
             if returned:
                 return returned
         return None
+
+    def _branch(self, statement: ast.If, rest: Sequence[ast.stmt]) -> Returned | None:
+        ways = [*statement.body, *rest], [*statement.orelse, *rest]
+        truth = self._truth(test := self.value(statement.test))
+        return self._both(test, *ways) if truth is None else self.run(ways[not truth])
 
     def _at(self, node: ast.stmt | ast.expr) -> None:
         if self.file:
@@ -101,8 +105,6 @@ class Interpreter:
                 self._for(target, self.value(over), body)
             case ast.While(test, body, []):
                 self._while(test, body)
-            case ast.With(_, body):
-                return self.run(body)
             case ast.Assert() | ast.Pass():
                 pass
             case _:
@@ -297,6 +299,11 @@ class Interpreter:
             elif item != slice(None):
                 raise KernelError("a block is indexed with nothing but `:` and `None`")
         return owner
+
+
+@functools.lru_cache(maxsize=1024)
+def _returns(statement: ast.stmt) -> bool:
+    return any(isinstance(node, ast.Return) for node in ast.walk(statement))
 
 
 def _blocks_in(value: Any) -> list[Block]:

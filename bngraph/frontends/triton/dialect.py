@@ -18,6 +18,7 @@ from triton.runtime import KernelInterface
 
 from bngraph.frontends.kernels.interpreter import Interpreter
 from bngraph.frontends.kernels.machine import Block, Machine
+from bngraph.frontends.tracing.stand_ins import StandIn
 from bngraph.frontends.triton.language import BlockPointer, Language, dtype_named
 
 _ON_BLOCKS = {min: "minimum", max: "maximum", abs: "abs"}
@@ -97,7 +98,10 @@ class _Triton(Interpreter):
         return super().operate(op, *operands)
 
     def call(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        plain = python_function(function)
+        # While a launcher is traced, its module has stand-ins for Python's own functions.
+        plain = (
+            function.real_function if isinstance(function, StandIn) else python_function(function)
+        )
         name = getattr(plain, "__name__", "")
         if plain in (range, print) or _is_tritons(plain):
             if ours := self._language.function_named(name):

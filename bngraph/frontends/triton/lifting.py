@@ -21,6 +21,7 @@ from bngraph.frontends.tracing.session import stop
 from bngraph.frontends.tracing.sizes import Size, as_number, expression_of
 from bngraph.frontends.tracing.torch_functions import TorchArray
 from bngraph.frontends.tracing.watching import unwatched
+from bngraph.frontends.triton.dialect import python_function
 from bngraph.frontends.triton.launching import Launch, launching
 from bngraph.graph.node import Node
 
@@ -85,7 +86,7 @@ class Lifting:
             return session.reliances, len(session.guards), len(session.facts), session.assumptions
 
         given = _flat([*launch.arguments.values(), launch.grid])
-        key = id(launch.kernel), tuple(session.pinned.items()), *map(described, given)
+        key = python_function(launch.kernel), tuple(session.pinned.items()), *map(described, given)
         if key in self._written:
             nodes, uses_half = self._written[key]
             session.uses_half |= uses_half
