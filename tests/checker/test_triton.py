@@ -213,7 +213,7 @@ HIDDEN = {
     "a store after a return that is nested": (
         "gated",
         "dy * a * opened, mask=col < cols)",
-        "dy * a * opened, mask=col < cols)\n    if BLOCK > 1:\n        if tl.program_id(0) < 900001:"
+        "dy * a * opened, mask=col < cols)\n    if BLOCK > 1:\n        if tl.program_id(0) < 90001:"
         "\n            return\n    tl.store(db_at + cell, a, mask=col < cols)",
     ),
     "one row of very many": (
