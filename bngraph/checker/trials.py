@@ -18,6 +18,7 @@ from bngraph.frontends.axes import Sizes, to_dims
 from bngraph.frontends.traces import Traced
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import Node, walk
+from bngraph.prover.domain import divisor_of
 
 # Wider than the dtypes' own, since a right formula may cancel more than the plain one does.
 # A function that is given float64 may still compute in float32.
@@ -56,6 +57,11 @@ class Trial:
         with np.errstate(all="ignore"):
             error = np.abs(self.run.gradients[name] - self.expected[name]).max()
             return float(error / np.abs(self.expected[name]).max()) if error else 0.0
+
+
+def _counts_recomputed_ties(node: Node) -> bool:
+    is_count = node.op == "sum" and node.args[0].op == "eq"
+    return is_count and all(each.op != "input" for each in node.args[0].args)
 
 
 class _Comparison(NamedTuple):
@@ -193,6 +199,14 @@ class Tester:
             unexplained = np.nan_to_num(unexplained - MARGIN * np.ptp(errors, axis=0))
             largest = np.nanmax(np.abs(trial.run.gradients[name] - trial.expected[name]))
         return bool(unexplained.max() * trial.excess[name] <= largest)
+
+    def may_round_to_nan(self, trial: Trial, name: str) -> bool:
+        """It counts the values that equal a saved maximum, and may compute them a little apart."""
+        graphs = [self.graphs[name]] if name in self.graphs else []
+        divisors = filter(None, map(divisor_of, walk(graphs)))
+        return any(map(_counts_recomputed_ties, divisors)) and all(
+            np.isfinite(each).all() for each in trial.sample.evaluate(graphs)
+        )
 
     def _scaled(self, trial: Trial, factor: float) -> Trial:
         sample = trial.sample

@@ -255,6 +255,12 @@ class _Library:
     def __getattr__(self, name: str) -> Any:
         return _replacement(getattr(self._module, name), self._stand_ins)
 
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._module
+
+    def __hash__(self) -> int:
+        return hash(self._module)
+
 
 def _replacement(value: Any, stand_ins: dict[int, Any]) -> Any:
     if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _PACKAGES:
@@ -265,9 +271,18 @@ def _replacement(value: Any, stand_ins: dict[int, Any]) -> Any:
     return stand_ins.get(id(value), value)
 
 
+def _present_stand_ins() -> dict[int, Any]:
+    return _stand_ins(tuple(name for name in (*_LIBRARIES, "jax.lax") if name in sys.modules))
+
+
+def has_stand_in(value: object) -> bool:
+    is_builtin = any(value is each.real_function for each in _BUILTINS.values())
+    return is_builtin or _replacement(value, _present_stand_ins()) is not value
+
+
 @contextmanager
 def standing_in(namespaces: list[dict[str, Any]]) -> Iterator[None]:
-    stand_ins = _stand_ins(tuple(name for name in (*_LIBRARIES, "jax.lax") if name in sys.modules))
+    stand_ins = _present_stand_ins()
     session, real_import = ACTIVE.get(), builtins.__import__
     session.namespaces.update(map(id, namespaces))
 

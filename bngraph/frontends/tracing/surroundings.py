@@ -1,5 +1,6 @@
 """What the user's code holds besides its arguments: globals, closures, defaults and constants."""
 
+import builtins
 import dis
 import inspect
 import itertools
@@ -121,6 +122,39 @@ def reached(functions: Iterable[Any]) -> list[Any]:
             found += [each] * (id(each) not in seen)
             seen.add(id(each))
     return found
+
+
+def held(functions: Iterable[Any]) -> Iterator[Any]:
+    """What the code reaches otherwise than by a global's name: defaults, closures and items."""
+
+    def inside(value: Any, depth: int) -> Iterator[Any]:
+        parts = _own_values(value)
+        if isinstance(value, dict | list | tuple | set):
+            parts += [*value, *value.values()] if isinstance(value, dict) else value
+        elif (namespace := _namespace_of(value)) and not isinstance(value, ModuleType):
+            parts += () if _is_installed(namespace) else getattr(value, "__dict__", {}).values()
+        for part in parts[:_MOST_ITEMS] if depth else ():
+            yield part
+            yield from inside(part, depth - 1)
+
+    return (each for value in reached(functions) for each in inside(value, _DEEPEST))
+
+
+def globals_compared_by_identity(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+    """The `float` of `kind is float`, and the `np.float32` of `np.float32 is kind`."""
+    listed = list(instructions(code).values())
+    for position, each in enumerate(listed):
+        if each.opname != "LOAD_GLOBAL":
+            continue
+        value, rest = (
+            scope.get(each.argval, vars(builtins).get(each.argval)),
+            listed[position + 1 :],
+        )
+        while rest and rest[0].opname == "LOAD_ATTR" and isinstance(value, ModuleType):
+            value, rest = getattr(value, rest[0].argval, None), rest[1:]
+        names = [later.opname for later in rest[:2]]
+        if names[:1] == ["IS_OP"] or (names[1:] == ["IS_OP"] and names[0].startswith("LOAD")):
+            yield value
 
 
 def integers_in(functions: Iterable[Any]) -> set[int]:

@@ -7,9 +7,10 @@ import itertools
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import CodeType, ModuleType
 from typing import Any
 
 from bngraph.frontends.axes import Dims, Value, dims_text, flat
@@ -19,7 +20,7 @@ from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.memory import UNINITIALISED
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
 from bngraph.frontends.tracing.session import ACTIVE, Session, stop
-from bngraph.frontends.tracing.stand_ins import standing_in
+from bngraph.frontends.tracing.stand_ins import has_stand_in, standing_in
 from bngraph.frontends.tracing.torch_functions import TorchArray
 from bngraph.frontends.tracing.watching import listen, watching
 from bngraph.graph.node import Node
@@ -50,6 +51,17 @@ def explore(
     return traced
 
 
+def _check_identities(codes: Mapping[CodeType, dict[str, Any]], functions: Sequence[Any]) -> None:
+    """A stand-in takes the place of a global, and `is` can tell it from what it stands for."""
+    for code, scope in codes.items():
+        if surroundings.compares_identities(code):
+            named = surroundings.globals_compared_by_identity(code, scope)
+            compared = [each for each in named if not isinstance(each, ModuleType)]
+            if any(map(has_stand_in, [*compared, *surroundings.held(functions)])):
+                site = Site(code.co_filename, code.co_firstlineno)
+                raise Untraceable("it may compare a library or one of its functions by `is`", site)
+
+
 def _explore(
     run: Callable[[Session], Traced], start: Callable[..., Session], functions: Sequence[Any],
     *, eager: bool,
@@ -74,6 +86,7 @@ def _explore(
             pending += [more for each in open_ if (more := held | {each}) not in pending]
         if len(pending) > _MOST_WAYS:
             raise Untraceable(f"dtypes, strides and flags lead more than {_MOST_WAYS} ways")
+    _check_identities({c: s for each in sessions for c, s in each.codes.items()}, functions)
     usual = ways.pop(frozenset())
     assert isinstance(usual, Traced)
     return replace(
