@@ -52,7 +52,7 @@ class Examination:
         self.effects.record(tester, recipe, trial)
         for name in (each for each in trial.excess if each not in self.failures):
             differs = trial.differs(name) and not self._is_rounding(tester, trial, name)
-            is_nan = strict and name in trial.undefined and not tester.may_round_to_nan(trial, name)
+            is_nan = strict and name in trial.undefined and not tester.may_round_to_nan(name)
             if differs or is_nan:
                 self.failures[name] = Failure(tester, recipe, trial)
             elif name in trial.undefined and recipe.zeros and not self.proof.conditions.get(name):

@@ -200,13 +200,11 @@ class Tester:
             largest = np.nanmax(np.abs(trial.run.gradients[name] - trial.expected[name]))
         return bool(unexplained.max() * trial.excess[name] <= largest)
 
-    def may_round_to_nan(self, trial: Trial, name: str) -> bool:
+    def may_round_to_nan(self, name: str) -> bool:
         """It counts the values that equal a saved maximum, and may compute them a little apart."""
         graphs = [self.graphs[name]] if name in self.graphs else []
         divisors = filter(None, map(divisor_of, walk(graphs)))
-        return any(map(_counts_recomputed_ties, divisors)) and all(
-            np.isfinite(each).all() for each in trial.sample.evaluate(graphs)
-        )
+        return any(map(_counts_recomputed_ties, divisors))
 
     def _scaled(self, trial: Trial, factor: float) -> Trial:
         sample = trial.sample
