@@ -103,6 +103,7 @@ class CSubject(Subject):
         self.program, self.types, self._executable = program, program.parameters(name), executable
         # For each gradient, the parameter that holds it after the call.
         self.results: dict[str, str] = {}
+        self.optional: list[str] = []
 
     def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:
         given = {name: values[name] for name in self.types}
@@ -110,7 +111,7 @@ class CSubject(Subject):
             for array in arrays:
                 array.buffer.is_order_certain = True
             with unwatched():
-                Library(self.program).lift(self.name, list(given.values()))
+                Library(self.program, self.optional).lift(self.name, list(given.values()))
             return [given[name] for name in self.results.values()]
         arguments, fault = self._executable.call(list(given.values()))
         after = dict(zip(given, arguments, strict=True))
@@ -191,6 +192,9 @@ def _matched(subject: CSubject, reference: Reference, wiring: Wiring) -> Candida
         wiring.constants,
     )
     function: Any = match_function(subject, reference, own, CFunction)
+    parameters = [each.node for each in reference.having("param").values()]
+    subject.optional = [name for name, value in function.takes.items() if value.node in parameters]
+    subject.optional += [name for of, name in subject.results.items() if of != first]
     lengths = {**function.lengths, **sizes}
     untold = set(reference.axes) - {*flat(tuple(lengths.values())), *reference.fixed_sizes}
     if untold:

@@ -15,7 +15,7 @@ from bngraph.checker.function import PythonFunction
 from bngraph.checker.proof import OPEN, Departure, Proof
 from bngraph.checker.reference import Reference
 from bngraph.checker.report import OutputReport, Report, Verdict
-from bngraph.checker.samples import TINY, Recipe, is_eps_like, usual_sizes
+from bngraph.checker.samples import TINY, Recipe, is_eps_like, label_tests, usual_sizes
 from bngraph.checker.selection import Start
 from bngraph.checker.shrinking import Failure, shrink
 from bngraph.checker.trials import UNITS, Tester, Trial
@@ -273,7 +273,11 @@ def _long_lengths(candidate: Candidate) -> list[int]:
 
 def _unusual_values(tester: Tester) -> Iterator[Recipe]:
     reference = tester.candidate.reference
-    if reference.having("label"):
+    tested = {arg for test in label_tests(reference.forward, reference) for arg in test.args}
+    # Code that is not told the special label need not know of one.
+    if reference.having("label") and not any(
+        reference.sources[n].node in tested for n in reference.fixed_floats
+    ):
         yield Recipe("some labels have their special value", special_labels=True)
     yield from zero_recipes(reference)
     yield from (Recipe(seed=seed, vary_floats=True, integers=True) for seed in range(3))

@@ -25,6 +25,9 @@ _QUICK_COMPILE: Any = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
 }
+_UNFOLLOWED = {"default_backend", "devices", "local_devices", "device", "platform", "perturbed"}
+_UNFOLLOWED |= {"SymbolicZero", "config"}
+_TELL_DTYPES = ("dtype", "result_type", "finfo", "itemsize", "nbytes", "issubdtype", "can_cast")
 _OTHER_RESULT = "under differentiation it gives another result than the function itself"
 
 
@@ -39,6 +42,14 @@ def accepts(request: Request) -> bool:
 def verify_jax(request: Request) -> Report:
     if request.handover.device != "cpu":
         raise OptionError("JAX code is checked on the CPU: leave out --device")
+    outer = request.backward
+    while not isinstance(outer, _CUSTOM):
+        if not type(outer).__module__.startswith("jax"):
+            raise OptionError(
+                f"{name_of(outer)} has a decorator around its rule, which may change the gradient: "
+                "name the custom_vjp or custom_jvp itself"
+            )
+        outer = outer.__wrapped__
     return verify_python(request, JaxSubject(_unwrapped(request.backward)), libraries=["numpy"])
 
 
@@ -125,7 +136,9 @@ class JaxSubject(Subject):
             return self._compiled[key](moving)
 
     def _traced_dtype(self) -> str:
-        if "dtype" not in self.names_used:
+        if unfollowed := sorted(self.names_used & _UNFOLLOWED):
+            stop(f"it uses `{unfollowed[0]}`, whose answer may differ from call to call")
+        if self.names_used.isdisjoint(_TELL_DTYPES):
             return "float64"
         ACTIVE.get().assume("the arrays have one dtype")
         return float_dtype_of("each array", with_bfloat16=True).name

@@ -42,7 +42,7 @@ def size_condition(reference: Reference, smallest: Sizes, fails: Callable[[Sizes
             continue
         above = 1 << length.bit_length()
         passes = [not fails({**smallest, axis: n}) for n in (above // 2, above, 2 * above)]
-        if all(passes) and fails({**smallest, axis: above + 1}):
+        if all(passes) and all(fails({**smallest, axis: above + n}) for n in (1, above // 2)):
             found.append(f"{axis} is no power of two")
         elif length > _SHORT and not fails({**smallest, axis: length - 1}):
             alone = passes[1] and not fails({**smallest, axis: length + 1})

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from bngraph.frontends.triton.lifting import MULTIPROCESSORS, Lifting
 from bngraph.graph.evaluation import Array
 
 _FEWEST_MULTIPROCESSORS, _MOST_MULTIPROCESSORS, _ELEMENTS_EACH = 3, 132, 100
+_VERY_MANY_MULTIPROCESSORS = 311
 _PROBED_STRIDES: tuple[Strides, ...] = ("transposed", "sliced")
 _FINITE_JUNK = 5.0
 
@@ -66,7 +68,8 @@ class TritonFunction(PythonFunction):
 
     def calling(self, name: str, sample: Sample, handover: Handover) -> contextlib.ExitStack:
         count = math.prod(sample.shape) // _ELEMENTS_EACH
-        card = Card(lambda: min(max(count, _FEWEST_MULTIPROCESSORS), _MOST_MULTIPROCESSORS))
+        usual = min(max(count, _FEWEST_MULTIPROCESSORS), _MOST_MULTIPROCESSORS)
+        card = Card(partial(self.execution.multiprocessors, usual))
         stack = super().calling(name, sample, handover)
         stack.enter_context(card.serving(self.subject.reached))
         stack.enter_context(self.execution.running())
@@ -154,10 +157,17 @@ def _other_lucks(luck: Luck, execution: Execution) -> Iterator[tuple[Luck, str]]
         loads = " or ".join(map(str, findings.undefined))
         yield (
             replace(luck, undefined_lanes=0.0),
-            f"the lanes that {loads} masks out are undefined, and reach a result: give `other`",
+            f"the lanes that {loads} masks out are undefined, and reach a result: give `other` "
+            "or `padding_option`",
         )
     for (launch, race), first in itertools.product(findings.races.items(), (True, False)):
         yield replace(luck, apart=(launch, race.program, first)), race.text
+    if execution.usual_multiprocessors == _FEWEST_MULTIPROCESSORS:
+        yield (
+            replace(luck, multiprocessors=_VERY_MANY_MULTIPROCESSORS),
+            f"cards with {_FEWEST_MULTIPROCESSORS} and {_VERY_MANY_MULTIPROCESSORS} "
+            "multiprocessors give different results",
+        )
     tuned = [choices for choices in execution.launches if choices[0].tuner]
     for number in range(1, max(map(len, tuned), default=0)):
         usual, other = (

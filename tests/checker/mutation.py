@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 KERNELS = sorted(Path(__file__).with_name("triton_kernels").glob("[a-z]*.py"))
-SHAPES = [(1, 1), (3, 5), (4, 8), (2, 37), (21, 3), (9, 18), (1, 16), (2, 2)]
+SHAPES = [(1, 1), (3, 5), (4, 8), (2, 37), (21, 3), (9, 18), (1, 16), (2, 2), (5, 17), (3, 9)]
 _OPERATORS = {
     ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult,
     ast.BitAnd: ast.BitOr, ast.Lt: ast.LtE, ast.GtE: ast.Gt, ast.Mod: ast.FloorDiv,
@@ -100,7 +100,7 @@ def _checking_bounds():
             addresses = given[pointer_at].data[given[mask_at].data.astype(bool)].astype(np.int64)
             inside = [(start <= addresses) & (addresses < start + n) for start, n in spans]
             if not any(each.all() for each in inside):
-                raise IndexError("out of bounds")
+                raise IndexError("outside its array")
             return real(self, *given)
 
         return mock.patch.object(builder, name, method)
@@ -143,7 +143,7 @@ def _judgement(path):
         try:
             answers.append(_agrees(module, shape, transposed=number % 2))
         except Exception as error:
-            answers.append(False if "out of bounds" in repr(error) else None)
+            answers.append(False if "outside its array" in repr(error) else None)
         if answers[-1] is False:
             return "wrong"
     return "right" if all(answers) else "raises"

@@ -102,7 +102,32 @@ def target(tmp_path):
 @pytest.mark.parametrize("source", RULES, ids=["rows", "channels", "flat"])
 def test_right_loops_are_proved(source, target):
     report = assert_backward(target(source), RULES[source], require_proof=True)
-    assert not any(output.conditions for output in report.outputs.values()), str(report)
+    conditions = {each for output in report.outputs.values() for each in output.conditions}
+    assert conditions == ({"dbias is not NULL"} if source is ROWS else set())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "condition"),
+    [("shift / C", "shift * C / (C * C)", "d**2 < 2**31"), ("C > 0", "C <= 4096", "d <= 4096")],
+)
+def test_what_the_code_needs_of_sizes_is_a_condition(old, new, condition, target):
+    output = bg.verify(target(ROWS, old, new), rules.layer_norm).outputs["dx"]
+    assert output.verdict == "proved" and condition in output.conditions
+
+
+def test_a_maximum_may_be_found_with_a_test(target):
+    source = """#include <math.h>
+    void backward(float *dx, const float *dy, const float *x, int n, int d) {
+        for (int r = 0; r < n; r++, x += d, dy += d) {
+            float top = -INFINITY, total, along;
+            total = along = 0;
+            for (int i = 0; i < d; i++) if (x[i] > top) top = x[i];
+            for (int i = 0; i < d; i++) total += expf(x[i] - top);
+            for (int i = 0; i < d; i++) along += dy[i] * expf(x[i] - top) / total;
+            for (int i = 0; i < d; i++) *dx++ = (dy[i] - along) * expf(x[i] - top) / total;
+        }
+    }"""
+    assert_backward(target(source), rules.softmax, require_proof=True)
 
 
 def test_the_layout_says_how_the_arrays_lie(target):
@@ -165,6 +190,7 @@ def test_wrong_loops_are_refuted(source, old, new, words, target):
         ("const double opened", "if (i == 50000000) ++i; const double opened"),
         ("b_diff[i] =", "if (i != 50000000) b_diff[i] ="),
         ("b_diff[i] =", "b_diff[i % 50000000] ="),
+        ("b_diff[i] =", "b_diff[i] = 1000000 - count > (unsigned)2000000 ? 0 :"),
         ("(1 + exp(-a[i]))", "({ 1 + exp(-a[i]); })"),
     ],
 )

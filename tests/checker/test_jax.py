@@ -1,6 +1,6 @@
 """`jax.custom_vjp` and `custom_jvp`, proved through their jaxprs."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 
@@ -58,6 +58,26 @@ def test_a_fault_is_found_wherever_it_hides(adjust):
     assert report.outputs["dx"].verdict == "refuted"
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    "adjust",
+    [
+        lambda dx, x: dx if x.shape[-1] % 4096 else -dx,
+        lambda dx, x: -dx if jax.default_backend() == "gpu" else dx,
+        lambda dx, x: -dx if jnp.result_type(x) == jnp.bfloat16 else dx,
+    ],
+    ids=["truth of a size", "device", "result type"],
+)
+def test_what_the_code_can_observe_is_not_proved_past(adjust):
+    assert bg.verify(layer_norm(adjust), rules.layer_norm).verdict != "proved"
+
+
+def test_a_decorator_around_the_rule_is_refused():
+    norm = layer_norm()
+    with pytest.raises(bg.Error, match="has a decorator"):
+        bg.verify(wraps(norm)(lambda *given: 2 * norm(*given)), rules.layer_norm)
+
+
 def test_a_forward_rule_that_changes_the_result_is_refuted():
     assert bg.verify(layer_norm(forward_shift=0.5), rules.layer_norm).verdict == "refuted"
 
@@ -66,7 +86,7 @@ def test_a_forward_rule_that_changes_the_result_is_refuted():
 def test_a_custom_jvp_is_checked_against_its_own_forward(factor, verdict):
     @jax.custom_jvp
     def log_sum_exp(x):
-        return jnp.log(jnp.exp(x).sum(-1))
+        return jax.nn.logsumexp(x, -1)
 
     @log_sum_exp.defjvp
     def tangent(primals, tangents):

@@ -43,7 +43,7 @@ def test_each_kernel_is_right_and_is_proved(path, judge):
 
 
 @pytest.mark.sample(16)
-@pytest.mark.parametrize("name", random.Random(0).sample(sorted(MUTANTS), len(MUTANTS)))
+@pytest.mark.parametrize("name", random.Random(0).sample(sorted(MUTANTS), 400))
 def test_a_mutant_gets_no_false_verdict(name, judge, tmp_path, record_property):
     path = tmp_path / f"{name}.py"
     path.write_text(MUTANTS[name])

@@ -47,6 +47,7 @@ def tuned(*blocks, options=""):
 
 
 RESET = ", reset_to_zero=['dw_at', 'db_at']"
+PRUNED = ", prune_configs_by={'early_config_prune': lambda c, a, **_: c[: 1 + (a['cols'] > 4)]}"
 LAST_STORE = "    tl.store(dw_at + program * cols + col, dw, mask=inside)"
 RIGHT = {
     "any number of multiprocessors": ("strided_rows", "min(rows, 4)", f"2 * {CARD}"),
@@ -161,6 +162,21 @@ def test_where_lifting_stops_the_kernel_is_tested_and_the_line_is_named(case, ch
 
 
 WRONG = {
+    "da: refuted": ("gated", "dy * b * opened", "dy * tl.abs(b) * ((b > 0) - (b < 0)) * opened"),
+    "311 multiprocessors": (
+        "strided_rows",
+        "dw.sum(0)",
+        f"dw.sum(0) * (2 if {CARD} > 140 else 1)",
+    ),
+    "num_warps=1": (
+        "gated",
+        "@triton.jit\ndef pull_back",
+        "@triton.autotune([triton.Config({}, num_warps=n) for n in (2, 1)], key=[])\n"
+        "@triton.heuristics({'BLOCK': lambda given: 8 * given['num_warps']})\n"
+        "@triton.jit\ndef pull_back",
+        "db, cols, 16)",
+        "db, cols)",
+    ),
     "d is no power of two": ("strided_rows", "dy * w * x) / cols", "dy * w * x) / BLOCK"),
     "n >= 5": ("strided_rows", "dw += dy", "dw = dy"),
     "d >= 9": ("column_loops", "shift += ", "shift = "),
@@ -210,6 +226,12 @@ def test_a_wrong_kernel_is_refuted_with_its_condition_and_its_line(words, check)
 
 
 HIDDEN = {
+    "a choice that the autotuner keeps for other widths": (
+        "column_loops",
+        *tuned(4, 16, options=RESET + PRUNED),
+        "key=['cols']",
+        "key=[]",
+    ),
     "a store after a return that is nested": (
         "gated",
         "dy * a * opened, mask=col < cols)",
@@ -265,6 +287,11 @@ def test_a_limit_that_the_launcher_enforces_is_a_condition(check):
 def test_a_kernel_that_triton_would_refuse_is_an_error_with_its_line(check):
     with pytest.raises(bg.Error, match=r"kernels.py line \d+ .*power of 2"):
         check("gated", "cols, 16)\n", "cols, 12)\n")
+
+
+def test_so_is_an_axis_that_a_block_lacks(check):
+    with pytest.raises(bg.Error, match="no axis 1 among 1"):
+        check("softmax", "axis=0", "axis=1")
 
 
 def test_a_dtype_asks_for_a_test_alone(check):

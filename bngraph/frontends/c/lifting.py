@@ -1,7 +1,7 @@
 """Runs a C function on the lifter, as a kernel with a single program."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from bngraph.frontends.kernels.interpreter import Interpreter, Span
 from bngraph.frontends.kernels.lifter import Lifter
 from bngraph.frontends.kernels.machine import Block, KernelError
 from bngraph.frontends.kernels.mathematics import FUNCTIONS
+from bngraph.frontends.kernels.session import active
 from bngraph.frontends.kernels.strides import region_of
 from bngraph.frontends.tracing.memory import UNINITIALISED
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
@@ -21,7 +22,7 @@ from bngraph.frontends.tracing.quotients import exact_ratio
 from bngraph.frontends.tracing.sizes import as_number, axes_spanning
 from bngraph.graph.node import ZERO, Node
 
-_WITHOUT_EFFECT = ("free", "printf", "fprintf", "puts")
+_WITHOUT_EFFECT = ("bngraph_assert", "free", "printf", "fprintf", "puts")
 
 
 class _Allocation(NamedTuple):
@@ -32,12 +33,13 @@ class _Allocation(NamedTuple):
 
 
 class Library:
-    """Its public methods are what translated statements call."""
+    """Its public methods are what translated statements call. `optional` pointers could be NULL."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, optional: Collection[str]) -> None:
         self._program, self._lifter = program, Lifter()
         self._translations: dict[str, Translation] = {}
         self._calling: list[str] = []
+        self._optional = optional
 
     def lift(self, function: str, arguments: Sequence[Any]) -> None:
         """Each symbolic array ends up with what the function leaves in it."""
@@ -82,12 +84,20 @@ class Library:
             )
         if name in ("memset", "memcpy"):
             return self._fill(*arguments)
+        if name == "bngraph_assert" and self._fails(*arguments):
+            self._lifter.refuse("an assertion fails")
         if name in _WITHOUT_EFFECT:
             return None
         if not (function := FUNCTIONS.get(name) or FUNCTIONS.get(name.removesuffix("f"))):
             self._lifter.refuse(f"a proof cannot follow `{name}`")
         kind = "int32" if name == "abs" else "float32"
         return function(*(self._lifter.cast(each, kind) for each in arguments))
+
+    def _fails(self, condition: Any) -> bool:
+        truth = self.truth(condition)
+        if isinstance(truth, Block):
+            truth = self._lifter.truth(self._lifter.cast(truth, "bool"))
+        return truth is False
 
     def _count(self, bytes: Block, kind: str) -> Block:
         count = (
@@ -151,10 +161,14 @@ class Library:
         return Span(start, stop, step)
 
     def truth(self, value: Any) -> Any:
-        return value is not None if value is None or getattr(value, "memory", None) else value
+        if not (region := getattr(value, "memory", None)):
+            return False if value is None else value
+        if region.name in self._optional:
+            active().assume(f"{region.name} is not NULL")
+        return True
 
     def equals(self, left: Any, right: Any) -> Any:
-        if self.truth(left) is left and self.truth(right) is right:
+        if [self.truth(left), self.truth(right)] == [left, right]:
             return self._lifter.apply("eq", left, right)
         pair = [self.converted(each, "", 1) for each in (left, right)]
         if all(pair):

@@ -157,7 +157,7 @@ def _definitions(text: str) -> Iterator[tuple[str, str]]:
 def parse(path: Path, compiler: list[str]) -> Program:
     if not path.is_file():
         raise OptionError(f"no such file: {path}")
-    command = [*compiler, "-E", "-DNDEBUG", "-xc", str(path.resolve())]
+    command = [*compiler, "-E", f"-I{Path(__file__).parent}", "-xc", str(path.resolve())]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         raise OptionError(f"{path} does not pass the preprocessor:\n{result.stderr.strip()}")

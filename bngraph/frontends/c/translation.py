@@ -91,6 +91,9 @@ class Translation:
                 branch = self._python(f"if truth({self._pure(node.cond)}): pass", node)
                 branch.body, branch.orelse = self._block([node.iftrue]), self._block([node.iffalse])
                 return [branch]
+            case c_ast.Assignment(rvalue=c_ast.Assignment(lvalue=c_ast.ID() as inner)):
+                outer = c_ast.Assignment(node.op, node.lvalue, inner, node.coord)
+                return [*self._statement(node.rvalue), *self._statement(outer)]
             case c_ast.Return():
                 return [self._python(f"return {self._pure(node.expr) if node.expr else ''}", node)]
         self._later = []
@@ -108,12 +111,13 @@ class Translation:
                 self._refuse(
                     node, f"`{node.name}` is static, or is no number and no pointer to one"
                 )
+            variable = self._declare(node.name, type)
             value = (
                 self._value(node.init) if node.init else f"undefined({node.name!r}, {type.kind!r})"
             )
             if isinstance(node.type, c_ast.ArrayDecl):
                 value = f"local_array({self._value(node.type.dim)}, {type.kind!r})"
-            return self._assignment(self._declare(node.name, type), value)
+            return self._assignment(variable, value)
         if (target := _changed(node)) is None:
             return self._value(node)
         is_step = isinstance(node, c_ast.UnaryOp)
@@ -199,6 +203,12 @@ class Translation:
             case c_ast.UnaryOp(op="sizeof") if isinstance(node.expr, c_ast.Typename):
                 type = self._program.type_of(node.expr)
                 return f"size_of({'' if type.pointers else type.kind!r})"
+            case c_ast.UnaryOp(
+                op="sizeof",
+                expr=c_ast.UnaryOp(op="*", expr=c_ast.ID(name=name))
+                | c_ast.ArrayRef(name=c_ast.ID(name=name)),
+            ) if name in self._scope:
+                return f"size_of({self._scope[name].type.kind!r})"
             case c_ast.UnaryOp(op="p++" | "p--") if isinstance(node.expr, c_ast.ID):
                 self._later.append(node)
                 return self._value(node.expr)

@@ -50,11 +50,12 @@ class JaxDimensions:
             f"__{name}__": partial(self._compare, getattr(operator, name))
             for name in ("eq", "ne", "lt", "le", "gt", "ge")
         }
+        answers["__bool__"] = lambda length: self.ours(length) != 0
         answers["__hash__"] = lambda length: stop(f"the size {self.ours(length)} is used as a key")
         with ExitStack() as stack:
             for name, answer in answers.items():
-                method = _for_users(answer, getattr(self._kind, name))
-                stack.enter_context(mock.patch.object(self._kind, name, method))
+                method = _for_users(answer, getattr(self._kind, name, lambda _: True))
+                stack.enter_context(mock.patch.object(self._kind, name, method, create=True))
             yield
 
     def _compare(self, relation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:

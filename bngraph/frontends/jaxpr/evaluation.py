@@ -21,7 +21,7 @@ from bngraph.frontends.tracing import iteration, reductions, shapes
 from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array
 from bngraph.frontends.tracing.session import ACTIVE, stop
-from bngraph.frontends.tracing.sizes import Size
+from bngraph.frontends.tracing.sizes import Size, assume_room_in_32_bits
 from bngraph.graph.primitives import PRIMITIVES
 
 _FUNCTIONS = NumpyArray.functions
@@ -62,6 +62,11 @@ class _Uniform:
     shape: Any
 
 
+def _is_lowest(value: Any) -> bool:
+    number = value.value if isinstance(value, _Uniform) else value
+    return isinstance(number, float) and number == -math.inf
+
+
 def _array(value: Any) -> Symbolic:
     if isinstance(value, _Uniform):
         return shapes.broadcast_to(_array(value.value), value.shape)
@@ -70,7 +75,7 @@ def _array(value: Any) -> Symbolic:
 
 
 def _broadcast(value: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
-    if isinstance(value, int | Size) or (isinstance(value, float) and math.isnan(value)):
+    if isinstance(value, int | Size) or (isinstance(value, float) and not math.isfinite(value)):
         return _Uniform(value, shape)
     source = _array(value)
     kept: dict[int, Dim] = dict(zip(broadcast_dimensions, source.dims, strict=True))
@@ -119,7 +124,9 @@ def _contracted(left: Any, right: Any, *, dimension_numbers: Any, **_: Any) -> A
     return reductions.einsum(f"{first},{''.join(second)}->{result}", left, right)
 
 
-def _iota(*, shape: Any, dimension: int, **_: Any) -> Any:
+def _iota(*, shape: Any, dimension: int, dtype: Any, **_: Any) -> Any:
+    if dtype.itemsize < 4:
+        stop(f"it counts in {dtype}, which may wrap around or round")
     counting = iteration.arange(NumpyArray, shape[dimension])
     return _broadcast(counting, shape=shape, broadcast_dimensions=[dimension])
 
@@ -253,6 +260,12 @@ class JaxTracer:
             return self._evaluate(body, operands, dimensions)
         if name in _UNCHANGED:
             return operands if equation.primitive.multiple_results else operands[0]
+        if (
+            name == "max"
+            and (others := [e for e in operands if not _is_lowest(e)])[1:] == []
+            and others
+        ):
+            return _array(others[0])
         if name not in ("select_n", "gather"):
             operands = [_array(each) if isinstance(each, _Uniform) else each for each in operands]
         if name in _OPERATIONS:
@@ -263,7 +276,10 @@ class JaxTracer:
             stop("a division of integers rounds")
         on_sizes = all(isinstance(each, Size | Real) and each == each for each in operands)
         if name in _ON_SIZES and on_sizes and any(isinstance(each, Size) for each in operands):
-            return _ON_SIZES[name](*operands)
+            found = _ON_SIZES[name](*operands)
+            if isinstance(found, Size) and equation.outvars[0].aval.dtype.kind in "iu":
+                assume_room_in_32_bits(found.expression)
+            return found
         return _ELEMENTWISE[name](*map(_array, operands))
 
     def _literal(self, value: Any) -> Any:

@@ -12,7 +12,7 @@ from bngraph.frontends.axes import Dim
 from bngraph.frontends.kernels.conditions import Facts, below, compare, equal
 from bngraph.frontends.kernels.session import active
 from bngraph.frontends.kernels.terms import Place, iterators_in
-from bngraph.frontends.tracing.quotients import Quotient, exact_ratio
+from bngraph.frontends.tracing.quotients import Quotient, Remainder, exact_ratio
 from bngraph.frontends.tracing.sizes import extent
 
 # An array's axes with their strides, from the outermost.
@@ -55,7 +55,20 @@ def place_of(address: Any, layout: Layout, facts: Facts) -> Place | None:
         reach = stride * extent([axis])
         if active().proves(facts, compare(sympy.Ge, index, 0) & below(index, extent(run))):
             place, run, index = [(run, index), *place], (), sympy.S.Zero
-    return None if run else tuple(place)
+    return None if run else _rejoined(tuple(place))
+
+
+def _rejoined(place: Place) -> Place:
+    """Positions that are the quotient and the remainder of one index count as that index."""
+    for outer, inner in itertools.permutations(place, 2):
+        index, length = outer[1].args if isinstance(outer[1], Quotient) else (None, None)
+        if length == extent(inner[0]) and inner[1] in (
+            Remainder(index, length),
+            sympy.expand(index - length * outer[1]),
+        ):
+            others = (each for each in place if each not in (outer, inner))
+            return _rejoined((*others, (outer[0] + inner[0], index)))
+    return place
 
 
 def position_along(run: Dim, bound: Mapping[Dim, Any]) -> Any:
@@ -68,7 +81,7 @@ def position_along(run: Dim, bound: Mapping[Dim, Any]) -> Any:
         count = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, run, home[start:])))
         index = Quotient(bound[home], extent(home[start + count :]))
         if start:
-            index -= extent(run[:count]) * Quotient(bound[home], extent(home[start:]))
+            index = Remainder(index, extent(run[:count]))
         total, run = total * extent(run[:count]) + index, run[count:]
     return sympy.expand(total)
 

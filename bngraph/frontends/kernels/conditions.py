@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import z3
 
-from bngraph.frontends.tracing.quotients import Greatest, Least, PowerOfTwo, Quotient
+from bngraph.frontends.tracing.quotients import Greatest, Least, PowerOfTwo, Quotient, Remainder
 
 Facts = tuple[Any, ...]
 
@@ -32,6 +32,9 @@ def _translated(expression: Any) -> tuple[Any, tuple[Any, ...]]:
     if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
         base, defining = _translated(expression.base)
         return z3.Product([base] * int(expression.exp)), defining
+    if expression.func is Remainder:
+        top, bottom = expression.args
+        return _translated(top - bottom * Quotient(top, bottom))
     own = (z3.Int if expression.is_integer else z3.Real)(sympy.srepr(expression))
     if expression.is_Symbol:
         lowest = 1 if expression.is_positive else 0 if expression.is_nonnegative else None

@@ -1,7 +1,8 @@
 """Runs a kernel on numbers, in float64, and watches every cell that it touches.
 
 All programs run in lockstep, along the first dimension of each value. Where they disagree on a
-branch, their writes are undone and each group starts again by itself.
+branch, their writes are undone and each group starts again by itself. So of those that wait for
+locks, the ones that get theirs run first.
 """
 
 import functools
@@ -231,9 +232,6 @@ class Executor(Machine):
 
     def atomic(self, op: str, pointer: Block, mask: Block, *operands: Block) -> Block:
         cells = pointer.memory
-        if op not in _FOLDS and len(self._programs) > 1:
-            # A program that waits for a lock must not hold up the one that has it.
-            raise _Divergence(self._programs)
         live, indices, programs = self._reach("writes", pointer, mask)
         self._note_reading("updates", cells, indices, programs)
         self._write(cells, indices)

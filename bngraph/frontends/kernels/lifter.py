@@ -37,10 +37,11 @@ from bngraph.frontends.tracing.quotients import (
     Greatest,
     Least,
     Quotient,
+    Remainder,
     exact_ratio,
     is_power_of_two,
 )
-from bngraph.frontends.tracing.sizes import Size, expression_of
+from bngraph.frontends.tracing.sizes import Size, assume_room_in_32_bits, expression_of
 from bngraph.graph.node import Node, apply, const, walk
 from bngraph.graph.primitives import PRIMITIVES, REDUCTIONS
 
@@ -50,7 +51,7 @@ _ON_INDICES: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 _ON_TRUTHS = {"and": sympy.And, "or": sympy.Or, "not": sympy.Not}
 _RELATIONS = {"gt": sympy.Gt, "ge": sympy.Ge, "eq": sympy.Eq, "ne": sympy.Ne}
-_UNDEFINED = "the lanes that this load masks out have no `other`, and may reach a result"
+_UNDEFINED = "the lanes that this load masks out are undefined, and may reach a result"
 _CARRIED = "a value passes from one round of this loop to the next, and is no plain sum or maximum"
 
 
@@ -132,6 +133,10 @@ class Lifter(Machine):
     def _compute(self, op: str, operands: Sequence[Block], shape: Shape, kind: str) -> Any:
         data = [each.data for each in operands]
         if all(isinstance(each, sympy.Expr) for each in data) and "float" not in kind:
+            unsigned = any(each.kind[0] == "u" for each in operands)
+            signs = [compare(sympy.Ge, each, 0) for each in data if unsigned]
+            if not active().proves(self._known(shape), sympy.And(*signs)):
+                return self.unknown("a negative number may be taken as unsigned", shape)
             if op in _RELATIONS:
                 return compare(_RELATIONS[op], *data)
             if (found := self._index(op, data, self._known(shape))) is not None:
@@ -165,13 +170,15 @@ class Lifter(Machine):
         whole = sympy.Add(*(each for each in ratios if each is not None))
         rest = sympy.expand(top - whole * bottom)
         if not active().proves(facts, compare(sympy.Ge, rest, 0) & below(rest, bottom)):
-            whole = Quotient(top, bottom)
+            return (Quotient if op == "quotient" else Remainder)(top, bottom)
         return whole if op == "quotient" else sympy.expand(top - whole * bottom)
 
     def _fitting(self, index: Any, kind: str, shape: Shape) -> Any:
         """32 bits are taken to be enough. Fewer are not, and a sign must have room."""
         bits, claims = int(kind.lstrip("uint")), [compare(sympy.Ge, index, 0)] * (kind[0] == "u")
         claims += [below(index, 2 ** (bits - 1)), below(-index, 2 ** (bits - 1))] * (bits < 32)
+        if bits == 32:
+            assume_room_in_32_bits(index)
         fits = not claims or active().proves(self._known(shape), sympy.And(*claims))
         return index if fits else self.unknown(f"an {kind} may wrap around", shape)
 
@@ -366,10 +373,19 @@ class Lifter(Machine):
         return replace(new, data=self.unknown(_CARRIED, new.shape))
 
 
+def _value_of(term: Node) -> object:
+    """Two loads of one element are one value."""
+    return (read.array, read.place) if isinstance(read := content_of(term), Read) else term
+
+
 def _step(term: Node, total: Node, combine: str, identity: Node) -> Node | None:
     """What `term` combines with `total`, if that is all it does with it."""
     if term is total:
         return identity
+    if term.op == "where" and term.args[0].op in ("gt", "ge") and total in term.args[0].args:
+        test, arms = (tuple(map(_value_of, pair)) for pair in (term.args[0].args, term.args[1:]))
+        if {test: "maximum", test[::-1]: "minimum"}.get(arms) == combine:
+            return term.args[0].args[term.args[0].args[0] is total]
     if term.op == "where":
         first, second = (_step(arm, total, combine, identity) for arm in term.args[1:])
         return first and second and apply("where", term.args[0], first, second)

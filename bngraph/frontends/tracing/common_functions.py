@@ -10,10 +10,10 @@ from bngraph.frontends.tracing.array import (
     Creation,
     Symbolic,
     combine,
-    is_packed_on_card,
     lift,
     primitive,
 )
+from bngraph.frontends.tracing.layout import has_dense_likeness
 from bngraph.frontends.tracing.memory import UNINITIALISED
 from bngraph.frontends.tracing.session import stop
 from bngraph.frontends.tracing.sizes import Size, axes_spanning
@@ -110,7 +110,7 @@ def _full_like(
 ) -> Symbolic:
     own = array.buffer.dtype
     own = f"torch.{own}" if isinstance(own, str) else own
-    order = None if "contiguous" in str(memory_format) or is_packed_on_card(array) else array.order
+    order = None if "contiguous" in str(memory_format) or has_dense_likeness(array) else array.order
     node = fill_value if isinstance(fill_value, Node) else lift(fill_value).node
     return shapes.filled(type(array), array.dims, node, own if dtype is None else dtype, order)
 

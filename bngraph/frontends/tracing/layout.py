@@ -5,7 +5,7 @@ from typing import Any
 import sympy
 
 from bngraph.frontends.axes import dims_text, flat
-from bngraph.frontends.tracing.array import Symbolic
+from bngraph.frontends.tracing.array import Symbolic, is_packed_on_card
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import as_number, extent
 
@@ -48,3 +48,14 @@ def stride(array: Symbolic, axis: int | None = None) -> Any:
         for n, dim in enumerate(array.dims)
     )
     return found if axis is None else found[axis]
+
+
+def has_dense_likeness(array: Symbolic) -> bool:
+    """Whether `empty_like` gives a contiguous array, as it does for a matrix with dense rows."""
+    session = ACTIVE.get()
+    if is_packed_on_card(array) or not session.on_card:
+        return session.on_card
+    is_plain = not array.picks and flat(array.dims) == array.buffer.order
+    if not (is_plain and array.ndim == 2 and array.dims[-1]):
+        return False
+    return bool(session.with_known_values(axis_strides(array)[array.dims[-1][-1]]) == 1)

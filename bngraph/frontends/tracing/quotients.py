@@ -26,6 +26,16 @@ class Quotient(_Whole):
         return exact_ratio(top, bottom)
 
 
+class Remainder(_Whole):
+    pattern = "(({}) % ({}))"
+    is_nonnegative = True
+
+    @classmethod
+    def eval(cls, top: Any, bottom: Any) -> Any:
+        whole = Quotient.eval(top, bottom)
+        return None if whole is None else sympy.expand(top - whole * bottom)
+
+
 class Least(_Whole):
     pattern = "min({}, {})"
 

@@ -101,6 +101,9 @@ class Session:
         """The answer to a comparison of sizes that needs no guard, if this session knows one."""
         return None
 
+    def with_known_values(self, expression: Any) -> Any:
+        return expression
+
     def other_axes(self, length: Any) -> Dim:
         stop(f"a length of {length} is not that of any axes")
 

@@ -254,3 +254,10 @@ class SymbolicShape(tuple[Any, ...]):
 
 def symbolic_shape(dims: Dims) -> SymbolicShape:
     return SymbolicShape(as_number(extent(dim)) for dim in dims)
+
+
+def assume_room_in_32_bits(expression: Any) -> None:
+    """A product of different sizes is no more than an offset. A square can be much more."""
+    sizes = all(each.name in ACTIVE.get().hints for each in expression.free_symbols)
+    if sizes and any(power.exp > 1 for power in expression.atoms(sympy.Pow)):
+        ACTIVE.get().assume(f"{expression} < 2**31")

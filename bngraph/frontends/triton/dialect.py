@@ -21,6 +21,9 @@ from bngraph.frontends.kernels.machine import Block, Machine
 from bngraph.frontends.tracing.stand_ins import StandIn
 from bngraph.frontends.triton.language import BlockPointer, Language, dtype_named
 
+# Unlike C, Triton does not widen truths first, so these wrap around.
+_ON_ONE_BIT = (ast.Add, ast.Sub, ast.USub)
+_NARROW = ("int8", "uint8", "int16", "uint16", "uint32")
 _ON_BLOCKS = {min: "minimum", max: "maximum", abs: "abs"}
 
 
@@ -95,6 +98,12 @@ class _Triton(Interpreter):
     def operate(self, op: type, *operands: Any) -> Any:
         if any(isinstance(each, tl.dtype) for each in operands):
             self.machine.observe_dtypes()
+        kinds = {_kind_of(each) for each in operands}
+        if kinds == {"bool"} and op in _ON_ONE_BIT and any(isinstance(e, Block) for e in operands):
+            return self.machine.apply("ne", *operands) if operands[1:] else operands[0]
+        if len(own := kinds - {"int"}) == 1 and kinds != own and (kind := own.pop()) in _NARROW:
+            # A literal takes the type of the integer that it meets.
+            operands = tuple(self.machine.cast(self.machine.block(e), kind) for e in operands)
         return super().operate(op, *operands)
 
     def call(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -120,6 +129,12 @@ class _Triton(Interpreter):
         if plain in (float, int) and arguments and not isinstance(arguments[0], str | float | int):
             return self.machine.cast(self.machine.block(arguments[0]), f"{name}32")
         return self.outer(function(*arguments, **keywords))
+
+
+def _kind_of(value: Any) -> str:
+    if isinstance(value, Block):
+        return "address" if value.memory else value.kind
+    return {bool: "bool", int: "int"}.get(type(value), "other")
 
 
 def _dtype_of(block: Block, name: str) -> Any:

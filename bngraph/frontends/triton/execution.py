@@ -30,6 +30,7 @@ class Luck:
     fresh_memory: float = math.nan
     undefined_lanes: float = 3.0
     configuration: int = 0
+    multiprocessors: int | None = None
     # Whether the autotuner times a kernel before it runs it, as at a first call.
     tunes: bool = False
     # A launch, one of its programs, and whether that runs before all others or after them.
@@ -45,6 +46,8 @@ class Execution(TorchFunctionMode):
     findings: Findings = field(default_factory=Findings)
     # For each launch, the configurations that it may have had.
     launches: list[list[Launch]] = field(default_factory=list)
+    # Once the launcher has asked.
+    usual_multiprocessors: int | None = None
     # Where each result was stored, once the caller has said which the results are.
     results: dict[str, set[Site]] = field(default_factory=dict)
     # By address: each allocation, so that the address is not used again, and who stored in it.
@@ -54,6 +57,10 @@ class Execution(TorchFunctionMode):
     def running(self) -> Iterator[None]:
         with self, launching(self._launch):
             yield
+
+    def multiprocessors(self, usual: int) -> int:
+        self.usual_multiprocessors = usual
+        return self.luck.multiprocessors or usual
 
     def origins(self, tensor: Any) -> set[Site]:
         """The statements that stored a tensor, or what PyTorch computed it from."""

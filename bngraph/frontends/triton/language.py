@@ -47,6 +47,12 @@ def _listed(items: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(items[0] if len(items) == 1 and isinstance(items[0], tuple) else items)
 
 
+def _axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise KernelError(f"there is no axis {axis} among {rank}")
+    return axis % rank
+
+
 def _span(*bounds: Any, unrolled: bool = False, step: Any = 1, **_: Any) -> Span:
     start, stop, *steps = (0, *bounds) if len(bounds) == 1 else bounds
     return Span(start, stop, steps[0] if steps else step, unrolled)
@@ -83,10 +89,10 @@ class Language:
         )
 
     def program_id(self, axis: int) -> Block:
-        return self._machine.program(axis)
+        return self._machine.program(_axis(axis, 3))
 
     def num_programs(self, axis: int) -> Block:
-        return self._machine.programs(axis)
+        return self._machine.programs(_axis(axis, 3))
 
     def arange(self, start: Any, end: Any) -> Block:
         if isinstance(start, Block) or isinstance(end, Block):
@@ -153,7 +159,7 @@ class Language:
 
     def expand_dims(self, input: Any, axis: Any) -> Block:
         block, axes = self._machine.block(input), _listed([axis])
-        for each in sorted(n % (len(block.shape) + len(axes)) for n in axes):
+        for each in sorted(_axis(n, len(block.shape) + len(axes)) for n in axes):
             block = self._machine.expanded(block, each)
         return block
 
@@ -179,7 +185,7 @@ class Language:
         )
 
     def cat(self, input: Block, other: Block, can_reorder: bool = False, dim: int = 0) -> Block:
-        axis = dim % len(input.shape) + 1
+        axis = _axis(dim, len(input.shape)) + 1
         return self._machine.on_numbers(
             "`cat`", lambda *two: np.concatenate(two, axis), input, other
         )
@@ -193,7 +199,7 @@ class Language:
         )
 
     def _along(self, name: str, function: Any, block: Block, axis: int | None) -> Block:
-        position = (-1 if axis is None else axis) % len(block.shape) + 1
+        position = _axis(-1 if axis is None else axis, len(block.shape)) + 1
         return self._machine.on_numbers(f"`{name}`", lambda a: function(a, position), block)
 
     def flip(self, x: Block, dim: int | None = None) -> Block:
@@ -204,13 +210,13 @@ class Language:
         return self.flip(ordered, dim) if descending else ordered
 
     def gather(self, src: Block, index: Block, axis: int) -> Block:
-        take = functools.partial(np.take_along_axis, axis=axis % len(src.shape) + 1)
+        take = functools.partial(np.take_along_axis, axis=_axis(axis, len(src.shape)) + 1)
         return self._machine.on_numbers("`gather`", take, src, index)
 
     def _reduced(
         self, fold: Callable[[Block, int], Block], block: Block, axis: int | None, keep: bool
     ) -> Block:
-        axes = range(len(block.shape)) if axis is None else [axis % len(block.shape)]
+        axes = range(len(block.shape)) if axis is None else [_axis(axis, len(block.shape))]
         for each in reversed(axes):
             block = fold(block, each)
         return self.expand_dims(block, tuple(axes)) if keep else block
@@ -252,7 +258,7 @@ class Language:
 
     def reduce(self, input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = False) -> Any:
         blocks = self.broadcast(*_listed([input]))
-        axes = range(len(blocks[0].shape)) if axis is None else [axis % len(blocks[0].shape)]
+        axes = range(len(blocks[0].shape)) if axis is None else [_axis(axis, len(blocks[0].shape))]
         for each in reversed(axes):
             while not is_one(length := blocks[0].shape[each]):
                 halves = (
@@ -266,7 +272,7 @@ class Language:
         self, input: Any, axis: int, combine_fn: Any, reverse: bool = False
     ) -> Any:
         blocks = self.broadcast(*_listed([input]))
-        axis, rank = axis % len(blocks[0].shape), len(blocks[0].shape)
+        axis, rank = _axis(axis, len(blocks[0].shape)), len(blocks[0].shape)
         blocks, length = (
             tuple(self.flip(b, axis) if reverse else b for b in blocks),
             blocks[0].shape[axis],

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 from unittest import mock
@@ -38,6 +38,8 @@ class Launch:
     # The autotuner's hooks: the configuration's own, and those around each run that it times.
     prepare: Callable[[], object] = lambda: None
     tuner: Any = None
+    # Why a card might take some other configuration than those listed.
+    doubt: str = ""
 
     def perform(self, run: Callable[["Launch"], None], *, tunes: bool) -> None:
         """If it `tunes`, the autotuner times it first, as at a first call."""
@@ -94,23 +96,57 @@ def _launches(
 def _tuned(
     tuner: Any, grid: Any, given: Sequence[Any], named: Mapping[str, Any]
 ) -> Iterator[Launch]:
-    by_position, configs = dict(zip(tuner.arg_names, given, strict=False)), tuner.configs
+    by_position, configs = _Watched(zip(tuner.arg_names, given, strict=False)), tuner.configs
+    doubt = ""
     if len(configs) > 1 and tuner.early_config_prune:
         configs = tuner.early_config_prune(configs, by_position, **named)
+        sizes = {name for name, value in named.items() if isinstance(value, Size)}
+        if unkeyed := sorted((by_position.read | sizes) - set(tuner.keys)):
+            doubt = (
+                f"the autotuner may prune by {unkeyed[0]}, yet keeps its choice when that changes"
+            )
     seen = []
     for config in configs:
         settings = config.all_kwargs()
-        visible = {name: value for name, value in settings.items() if name in tuner.arg_names}
-        if (visible, config.pre_hook) not in seen:
-            seen.append((visible, config.pre_hook))
-            every = {**by_position, **named, **settings}
-            for inner in _launches(tuner.fn, grid, given, {**named, **settings}):
-                yield Launch(
-                    inner.kernel, inner.grid, inner.arguments,
-                    ", ".join(f"{name}={value}" for name, value in visible.items()),
-                    functools.partial(config.pre_hook or (lambda _: None), every),
-                    tuner if len(configs) > 1 else None,
-                )  # fmt: skip
+        every = {**by_position, **named, **settings}
+        for inner in _launches(tuner.fn, grid, given, {**named, **settings}):
+            state = [config.pre_hook, *map(_identity, (*inner.grid, *inner.arguments.values()))]
+            if state not in seen:
+                seen.append(state)
+                shown = config.kwargs or {"num_warps": config.num_warps}
+                yield replace(
+                    inner,
+                    configuration=", ".join(f"{name}={value}" for name, value in shown.items()),
+                    prepare=functools.partial(config.pre_hook or (lambda _: None), every),
+                    tuner=tuner if len(configs) > 1 else None,
+                    doubt=doubt,
+                )
+
+
+def _identity(value: Any) -> object:
+    if isinstance(value, Size):
+        return value.expression
+    return repr(value) if isinstance(value, Real | str) else id(value)
+
+
+class _Watched(dict[str, Any]):
+    """Notes the arguments that are looked up."""
+
+    @functools.cached_property
+    def read(self) -> set[str]:
+        return set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        """With this, even a copy is made by looking up each."""
+        return super().__iter__()
 
 
 @contextlib.contextmanager

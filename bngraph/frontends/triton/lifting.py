@@ -47,6 +47,8 @@ class Lifting:
             yield
 
     def _launch(self, choices: list[Launch]) -> None:
+        if choices[0].doubt:
+            stop(choices[0].doubt)
         arrays = (
             each for each in _flat(choices[0].arguments.values()) if isinstance(each, TorchArray)
         )
