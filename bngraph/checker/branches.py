@@ -124,6 +124,7 @@ def guard_holds(guard: Any, sizes: Sizes) -> bool:
 
 
 def guard_text(guard: Any) -> str:
+    guard = guard.reversed if guard.lhs.is_number else guard
     return f"{guard.lhs} {guard.rel_op} {guard.rhs}"
 
 

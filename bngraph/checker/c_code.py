@@ -28,8 +28,8 @@ from bngraph.checker.size_probes import size_probes
 from bngraph.checker.subjects import Subject
 from bngraph.errors import OptionError
 from bngraph.frontends.axes import Dim, Dims, flat, shape_of
-from bngraph.frontends.c.lifting import Library
-from bngraph.frontends.c.parsing import Program, parse
+from bngraph.frontends.c.lifting import CLifting
+from bngraph.frontends.c.parsing import CSource, parse
 from bngraph.frontends.c.running import Executable
 from bngraph.frontends.kernels.partial_sums import completed
 from bngraph.frontends.kernels.session import KernelSession
@@ -81,7 +81,7 @@ def _as_it_is(function: Candidate, library: str) -> Candidate:
     return function
 
 
-def _chosen(program: Program, name: str | None) -> str:
+def _chosen(program: CSource, name: str | None) -> str:
     defined = [each for each, node in program.functions.items() if isinstance(node, c_ast.FuncDef)]
     likely = [
         each for each in defined if re.search("backward|bwd|grad", each, re.IGNORECASE)
@@ -98,7 +98,7 @@ def _chosen(program: Program, name: str | None) -> str:
 class CSubject(Subject):
     """`parameters` are only those that are matched as a Python function's would be."""
 
-    def __init__(self, program: Program, name: str, executable: Executable) -> None:
+    def __init__(self, program: CSource, name: str, executable: Executable) -> None:
         self.name, self.functions, self.parameters = name, [], {}
         self.program, self.types, self._executable = program, program.parameters(name), executable
         # For each gradient, the parameter that holds it after the call.
@@ -111,7 +111,7 @@ class CSubject(Subject):
             for array in arrays:
                 array.buffer.is_order_certain = True
             with unwatched():
-                Library(self.program, self.optional).lift(self.name, list(given.values()))
+                CLifting(self.program, self.optional).lift(self.name, list(given.values()))
             return [given[name] for name in self.results.values()]
         arguments, fault = self._executable.call(list(given.values()))
         after = dict(zip(given, arguments, strict=True))

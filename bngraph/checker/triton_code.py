@@ -27,7 +27,7 @@ from bngraph.frontends.traces import Traced
 from bngraph.frontends.tracing.session import ACTIVE, Session
 from bngraph.frontends.tracing.sizes import Size
 from bngraph.frontends.tracing.surroundings import integers_in, user_namespaces
-from bngraph.frontends.triton.card import ASSUMED_AT_IMPORT, Card
+from bngraph.frontends.triton.card import ASSUMED_AT_IMPORT, ImitatedCard
 from bngraph.frontends.triton.execution import Execution, Luck
 from bngraph.frontends.triton.lifting import MULTIPROCESSORS, Lifting
 from bngraph.graph.evaluation import Array
@@ -69,7 +69,7 @@ class TritonFunction(PythonFunction):
     def calling(self, name: str, sample: Sample, handover: Handover) -> contextlib.ExitStack:
         count = math.prod(sample.shape) // _ELEMENTS_EACH
         usual = min(max(count, _FEWEST_MULTIPROCESSORS), _MOST_MULTIPROCESSORS)
-        card = Card(partial(self.execution.multiprocessors, usual))
+        card = ImitatedCard(partial(self.execution.multiprocessors, usual))
         stack = super().calling(name, sample, handover)
         stack.enter_context(card.serving(self.subject.reached))
         stack.enter_context(self.execution.running())
@@ -109,7 +109,7 @@ class TritonFunction(PythonFunction):
         return run
 
     def _explore(self, run: Callable[[Session], Traced], hints: Sizes, pinned: Sizes) -> Traced:
-        card = Card(lambda: Size(MULTIPROCESSORS), lambda fact: ACTIVE.get().assume(fact))
+        card = ImitatedCard(lambda: Size(MULTIPROCESSORS), lambda fact: ACTIVE.get().assume(fact))
 
         files = [str(each.get("__file__")) for each in user_namespaces(self.subject.functions)]
 

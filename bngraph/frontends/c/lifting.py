@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy
 
-from bngraph.frontends.c.parsing import Program
+from bngraph.frontends.c.parsing import CSource
 from bngraph.frontends.c.translation import Translation
 from bngraph.frontends.kernels.interpreter import Interpreter, Span
 from bngraph.frontends.kernels.lifter import Lifter
-from bngraph.frontends.kernels.machine import Block, KernelError
+from bngraph.frontends.kernels.machine import KernelError, Tile
 from bngraph.frontends.kernels.mathematics import FUNCTIONS
 from bngraph.frontends.kernels.session import active
 from bngraph.frontends.kernels.strides import region_of
@@ -28,14 +28,14 @@ _WITHOUT_EFFECT = ("bngraph_assert", "free", "printf", "fprintf", "puts")
 class _Allocation(NamedTuple):
     """It has no type until it is converted."""
 
-    bytes: Block
+    bytes: Tile
     content: Node
 
 
-class Library:
+class CLifting:
     """Its public methods are what translated statements call. `optional` pointers could be NULL."""
 
-    def __init__(self, program: Program, optional: Collection[str]) -> None:
+    def __init__(self, program: CSource, optional: Collection[str]) -> None:
         self._program, self._lifter = program, Lifter()
         self._translations: dict[str, Translation] = {}
         self._calling: list[str] = []
@@ -68,7 +68,7 @@ class Library:
             each.name: self.converted(value, *each.type[:2])
             for each, value in zip(code.parameters, arguments, strict=True)
         }
-        scope = {each: getattr(self, each) for each in vars(Library) if each[0] != "_"}
+        scope = {each: getattr(self, each) for each in vars(CLifting) if each[0] != "_"}
         self._calling.append(name)
         returned = Interpreter(self._lifter, code.file, variables, scope).run(code.statements)
         self._calling.pop()
@@ -95,11 +95,11 @@ class Library:
 
     def _fails(self, condition: Any) -> bool:
         truth = self.truth(condition)
-        if isinstance(truth, Block):
+        if isinstance(truth, Tile):
             truth = self._lifter.truth(self._lifter.cast(truth, "bool"))
         return truth is False
 
-    def _count(self, bytes: Block, kind: str) -> Block:
+    def _count(self, bytes: Tile, kind: str) -> Tile:
         count = (
             exact_ratio(bytes.data, sympy.Integer(np.dtype(kind).itemsize))
             if not isinstance(bytes.data, Node)
@@ -107,23 +107,23 @@ class Library:
         )
         if count is None:
             self._lifter.refuse(f"a number of bytes is no whole number of {kind}")
-        return Block(self._lifter, count, (), "int64")
+        return Tile(self._lifter, count, (), "int64")
 
-    def _fill(self, target: Block, source: Block, bytes: Block) -> None:
+    def _fill(self, target: Tile, source: Tile, bytes: Tile) -> None:
         kind = target.memory.kind
         if source.memory.kind != kind if source.memory else source.data != 0:
             self._lifter.refuse("memory is filled with bytes that stand for something else")
 
-        def copy(index: Block, _: list[Block]) -> list[Block]:
+        def copy(index: Tile, _: list[Tile]) -> list[Tile]:
             self.store(target + index, self.load(source + index) if source.memory else source)
             return []
 
         self._lifter.loop(self.number(0), self._count(bytes, kind), self.number(1), copy, [])
 
-    def local_array(self, length: Block, kind: str) -> _Allocation:
+    def local_array(self, length: Tile, kind: str) -> _Allocation:
         return _Allocation(length * self.size_of(kind), UNINITIALISED)
 
-    def _allocated(self, allocation: _Allocation, kind: str) -> Block:
+    def _allocated(self, allocation: _Allocation, kind: str) -> Tile:
         length = self._count(allocation.bytes, kind).data
         if self._lifter.is_in_loop or "float" not in kind:
             self._lifter.refuse("it allocates an array inside a loop, or one of integers")
@@ -147,17 +147,17 @@ class Library:
             self._lifter.refuse("a pointer is cast")
         return block
 
-    def number(self, value: float) -> Block:
+    def number(self, value: float) -> Tile:
         return self._lifter.block(value)
 
-    def size_of(self, kind: str) -> Block:
+    def size_of(self, kind: str) -> Tile:
         return self.number(np.dtype(kind or "intp").itemsize)
 
-    def undefined(self, name: str, kind: str) -> Block:
+    def undefined(self, name: str, kind: str) -> Tile:
         reason = f"`{name}` is used before it is set, or after the loop that it counts"
-        return Block(self._lifter, self._lifter.unknown(reason, ()), (), kind)
+        return Tile(self._lifter, self._lifter.unknown(reason, ()), (), kind)
 
-    def span(self, start: Block, stop: Block, step: Any) -> Span:
+    def span(self, start: Tile, stop: Tile, step: Any) -> Span:
         return Span(start, stop, step)
 
     def truth(self, value: Any) -> Any:
@@ -175,13 +175,13 @@ class Library:
             self._lifter.refuse("two pointers are compared")
         return not any(pair)
 
-    def divide(self, left: Any, right: Any) -> Block:
+    def divide(self, left: Any, right: Any) -> Tile:
         is_float = any(self.number(each).is_float for each in (left, right))
         return self._lifter.apply("div" if is_float else "quotient", left, right)
 
-    def load(self, address: Block) -> Block:
+    def load(self, address: Tile) -> Tile:
         return self._lifter.load(address, self.number(True), None)
 
-    def store(self, address: Block, value: Any) -> None:
+    def store(self, address: Tile, value: Any) -> None:
         stored = self._lifter.cast(self.number(value), address.memory.kind)
         self._lifter.store(address, stored, self.number(True))

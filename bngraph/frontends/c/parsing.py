@@ -39,7 +39,7 @@ def descendants(node: Any) -> Iterator[Any]:
 
 
 @dataclass
-class Program:
+class CSource:
     """A definition that cannot be parsed is in `functions` as its declaration alone."""
 
     path: Path
@@ -154,14 +154,14 @@ def _definitions(text: str) -> Iterator[tuple[str, str]]:
             start, head, markers[0] = token.end(), "", markers[1]
 
 
-def parse(path: Path, compiler: list[str]) -> Program:
+def parse(path: Path, compiler: list[str]) -> CSource:
     if not path.is_file():
         raise OptionError(f"no such file: {path}")
     command = [*compiler, "-E", f"-I{Path(__file__).parent}", "-xc", str(path.resolve())]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         raise OptionError(f"{path} does not pass the preprocessor:\n{result.stderr.strip()}")
-    program = Program(path, types={name: CType(kind) for name, kind in _STANDARD_TYPES.items()})
+    program = CSource(path, types={name: CType(kind) for name, kind in _STANDARD_TYPES.items()})
     for alternatives in _definitions("\n".join(_own_lines(result.stdout))):
         for text in alternatives:
             try:

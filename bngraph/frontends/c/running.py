@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bngraph.errors import OptionError
-from bngraph.frontends.c.parsing import Program
+from bngraph.frontends.c.parsing import CSource
 from bngraph.graph.evaluation import Array
 
 _DRIVER = Path(__file__).with_name("driver.c")
@@ -19,7 +19,7 @@ _C_NAMES = {"float32": "float", "float64": "double", "bool": "_Bool"}
 
 
 class Executable:
-    def __init__(self, program: Program, name: str, compiler: list[str], folder: Path) -> None:
+    def __init__(self, program: CSource, name: str, compiler: list[str], folder: Path) -> None:
         self._parameters, self._file = program.parameters(name), folder / "driver"
         arguments = (
             f"{'(void *)' if type.pointers else f'*({_c_name(type.kind)} *)'}bngraph_given[{n}]"

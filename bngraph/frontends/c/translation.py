@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from pycparser import c_ast
 
-from bngraph.frontends.c.parsing import CType, Program, descendants
+from bngraph.frontends.c.parsing import CSource, CType, descendants
 from bngraph.frontends.kernels.session import stop_at
 from bngraph.frontends.traces import Site
 
@@ -18,7 +18,7 @@ _CALLED = {"/": "divide", "==": "equals"}
 _ENDS = {"<": 0, "<=": 1, ">": 0, ">=": -1}
 
 
-class Variable(NamedTuple):
+class CVariable(NamedTuple):
     name: str
     type: CType
 
@@ -44,9 +44,9 @@ def _listed(node: Any) -> list[Any]:
 class Translation:
     """Each variable gets a name of its own, since C's blocks may hide one another's."""
 
-    def __init__(self, program: Program, function: str) -> None:
+    def __init__(self, program: CSource, function: str) -> None:
         self._program, self._numbers = program, itertools.count()
-        self._scope = ChainMap[str, Variable]()
+        self._scope = ChainMap[str, CVariable]()
         # The increments inside the present statement, which take effect after it.
         self._later: list[Any] = []
         definition = program.functions[function]
@@ -60,8 +60,8 @@ class Translation:
     def _refuse(self, node: Any, reason: str) -> NoReturn:
         stop_at(Site(node.coord.file, node.coord.line) if node.coord else None, reason)
 
-    def _declare(self, name: str, type: CType) -> Variable:
-        self._scope[name] = Variable(f"v{next(self._numbers)}", type)
+    def _declare(self, name: str, type: CType) -> CVariable:
+        self._scope[name] = CVariable(f"v{next(self._numbers)}", type)
         return self._scope[name]
 
     def _python(self, text: str, origin: Any) -> Any:
@@ -128,7 +128,7 @@ class Translation:
         address = self._address(target)
         return f"store({address}, {_binary(op, f'load({address})', value) if op else value})"
 
-    def _assignment(self, variable: Variable, value: str) -> str:
+    def _assignment(self, variable: CVariable, value: str) -> str:
         kind, pointers, _ = variable.type
         return f"{variable.name} = converted({value}, {kind!r}, {pointers})"
 

@@ -12,12 +12,20 @@ from typing import Any, Literal, NamedTuple
 import sympy
 
 from bngraph.frontends.axes import signed_terms
-from bngraph.frontends.kernels.addresses import Layout, boxes, digits_of, place_of
+from bngraph.frontends.kernels.addresses import AxisStrides, boxes, digits_of, place_of
 from bngraph.frontends.kernels.conditions import Facts, equal
 from bngraph.frontends.kernels.lowering import Lowering
 from bngraph.frontends.kernels.partial_sums import parts_of
 from bngraph.frontends.kernels.session import PARTS, active, stop_at
-from bngraph.frontends.kernels.terms import Fold, Index, Place, Read, content_of, iterators_in, leaf
+from bngraph.frontends.kernels.terms import (
+    Fold,
+    IndexTerm,
+    Positions,
+    Read,
+    content_of,
+    iterators_in,
+    leaf,
+)
 from bngraph.frontends.traces import Site
 from bngraph.frontends.tracing.array import Symbolic
 from bngraph.frontends.tracing.picking import picked, replaced
@@ -32,7 +40,7 @@ class Region:
 
     name: str
     array: Symbolic
-    layout: Layout
+    layout: AxisStrides
     kind: str
     is_writable: bool = True
 
@@ -51,7 +59,7 @@ class Situation(NamedTuple):
 class _Access:
     action: Action
     region: Region
-    place: Place
+    place: Positions
     at: Situation
 
     def role_of(self, variable: Any) -> object:
@@ -71,7 +79,7 @@ class Accesses:
     _made: list[_Access] = field(default_factory=list)
     _used: set[int] = field(default_factory=set)
 
-    def _place(self, region: Region, address: Any, at: Situation) -> Place:
+    def _place(self, region: Region, address: Any, at: Situation) -> Positions:
         if (place := place_of(address, region.layout, at.facts)) is None:
             stop_at(at.site, f"it is not shown that each address is an element of {region.name}")
         return place
@@ -106,12 +114,14 @@ class Accesses:
             array.holding(replaced(array.node, picks, node) if picks else node, array.dims)
         )
 
-    def _increment(self, region: Region, place: Place, value: Node, at: Situation) -> Node | None:
+    def _increment(
+        self, region: Region, place: Positions, value: Node, at: Situation
+    ) -> Node | None:
         """What is added to a cell, if the value is that of the cell itself plus something."""
 
         def is_cell(term: Node) -> bool:
             test = content_of(term.args[0]) if term.op == "where" else None
-            if isinstance(test, Index) and active().proves(at.facts, test.expression):
+            if isinstance(test, IndexTerm) and active().proves(at.facts, test.expression):
                 return is_cell(term.args[1])
             if not isinstance(read := content_of(term), Read) or read.access < 0:
                 return False
@@ -132,7 +142,7 @@ class Accesses:
             total = total + term if sign > 0 else total - term
         return total
 
-    def _written(self, access: _Access, place: Place, value: Node) -> Node:
+    def _written(self, access: _Access, place: Positions, value: Node) -> Node:
         """What a store leaves in each cell, or what an addition adds to it."""
         at, name, session = access.at, access.region.name, active()
         variables = (*at.programs, *at.loops, *at.lanes)

@@ -11,12 +11,12 @@ import sympy
 from bngraph.frontends.axes import Dim
 from bngraph.frontends.kernels.conditions import Facts, below, compare, equal
 from bngraph.frontends.kernels.session import active
-from bngraph.frontends.kernels.terms import Place, iterators_in
+from bngraph.frontends.kernels.terms import Positions, iterators_in
 from bngraph.frontends.tracing.quotients import Quotient, Remainder, exact_ratio
 from bngraph.frontends.tracing.sizes import extent
 
 # An array's axes with their strides, from the outermost.
-Layout = tuple[tuple[str, Any], ...]
+AxisStrides = tuple[tuple[str, Any], ...]
 _MOST_DIGITS = 5
 
 
@@ -29,7 +29,7 @@ class Digit(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _shares(address: Any, layout: Layout) -> tuple[Any, ...] | None:
+def _shares(address: Any, layout: AxisStrides) -> tuple[Any, ...] | None:
     """Each term goes to the outermost axis whose stride divides it."""
     shares = [sympy.S.Zero] * len(layout)
     rest = sympy.expand(address)
@@ -43,7 +43,7 @@ def _shares(address: Any, layout: Layout) -> tuple[Any, ...] | None:
     return tuple(shares) if rest == 0 and all(each.is_integer for each in shares) else None
 
 
-def place_of(address: Any, layout: Layout, facts: Facts) -> Place | None:
+def place_of(address: Any, layout: AxisStrides, facts: Facts) -> Positions | None:
     """The shortest runs within which the address stays; `None` if it may leave the array."""
     if (shares := _shares(address, layout)) is None:
         return None
@@ -58,7 +58,7 @@ def place_of(address: Any, layout: Layout, facts: Facts) -> Place | None:
     return None if run else _rejoined(tuple(place))
 
 
-def _rejoined(place: Place) -> Place:
+def _rejoined(place: Positions) -> Positions:
     """Positions that are the quotient and the remainder of one index count as that index."""
     for outer, inner in itertools.permutations(place, 2):
         index, length = outer[1].args if isinstance(outer[1], Quotient) else (None, None)
@@ -120,7 +120,7 @@ def digits_of(index: Any, facts: Facts) -> tuple[Digit, ...] | None:
     return next(fitting, None)
 
 
-def boxes(place: Place, variables: Collection[Any]) -> Iterator[Facts]:
+def boxes(place: Positions, variables: Collection[Any]) -> Iterator[Facts]:
     """Conditions on `variables` under which they meet each position of `place` exactly once."""
     used = [each for _, index in place for each in iterators_in(index)]
     if len(set(used)) == len(used):

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bngraph.errors import Error
-from bngraph.frontends.kernels.machine import Block, Body, KernelError, Machine, Shape
+from bngraph.frontends.kernels.machine import KernelError, LoopBody, Machine, Tile, TileShape
 from bngraph.frontends.traces import Site
 from bngraph.graph.evaluation import apply_numpy
 from bngraph.graph.primitives import REDUCTIONS
@@ -26,6 +26,8 @@ _NOBODY, _MANY = -1, -2
 _MOST_ELEMENTS = 1 << 21
 # A few seconds' worth. A sample that needs more is left out.
 _MOST_OPERATIONS = 60_000
+# What it costs to start programs again.
+_PROGRAMS_PER_OPERATION = 4
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative,
     "gt": np.greater, "ge": np.greater_equal, "eq": np.equal, "ne": np.not_equal,
@@ -62,7 +64,7 @@ class Race(NamedTuple):
 
 
 @dataclass
-class Findings:
+class Sightings:
     faults: dict[Site | None, str] = field(default_factory=dict)
     # By the number of the launch. A race is a fault only if the order changes a result.
     races: dict[int, Race] = field(default_factory=dict)
@@ -86,7 +88,7 @@ class Executor(Machine):
     """`undefined` is what a masked lane gets if the load names no other value."""
 
     def __init__(
-        self, grid: Sequence[int], findings: Findings, launch: int, undefined: float
+        self, grid: Sequence[int], findings: Sightings, launch: int, undefined: float
     ) -> None:
         self._grid, self._findings, self._launch = (*grid, 1, 1)[:3], findings, launch
         self._undefined = undefined
@@ -100,14 +102,15 @@ class Executor(Machine):
             try:
                 program()
             except _Divergence as split:
+                self._spend(len(self._programs) // _PROGRAMS_PER_OPERATION)
                 for cells, indices, values in reversed(self._journal):
                     cells.values[indices] = values
                 pending += [
                     self._programs[split.groups == n] for n in np.unique(split.groups)[::-1]
                 ]
 
-    def pointer(self, cells: Cells, offset: int) -> Block:
-        return Block(self, np.array([offset]), (), "int64", cells)
+    def pointer(self, cells: Cells, offset: int) -> Tile:
+        return Tile(self, np.array([offset]), (), "int64", cells)
 
     def refuse(self, reason: str) -> NoReturn:
         raise Error(f"{self.site} cannot be run without a card: {reason}")
@@ -120,7 +123,7 @@ class Executor(Machine):
     def _constant(self, value: Any, kind: str) -> Any:
         return np.array([value], _register(kind))
 
-    def _compute(self, op: str, operands: Sequence[Block], shape: Shape, kind: str) -> Any:
+    def _compute(self, op: str, operands: Sequence[Tile], shape: TileShape, kind: str) -> Any:
         self._spend(1)
         if (count := len(self._programs)) > 1 and count * math.prod(shape) > _MOST_ELEMENTS:
             raise _Divergence(np.arange(count) // max(_MOST_ELEMENTS // math.prod(shape), 1))
@@ -134,40 +137,40 @@ class Executor(Machine):
             found = (_ON_INTEGERS.get(op) or getattr(np, op))(*arrays)
         return np.asarray(found).astype(_register(kind), copy=False)
 
-    def _moved(self, block: Block, order: Sequence[int | None]) -> Any:
+    def _moved(self, block: Tile, order: Sequence[int | None]) -> Any:
         moved = block.data.transpose(0, *(axis + 1 for axis in order if axis is not None))
         return moved[(slice(None), *(None if axis is None else slice(None) for axis in order))]
 
-    def cast(self, block: Block, kind: str) -> Block:
+    def cast(self, block: Tile, kind: str) -> Tile:
         return replace(block, data=block.data.astype(_register(kind), copy=False), kind=kind)
 
-    def lanes(self, length: Any) -> Block:
+    def lanes(self, length: Any) -> Tile:
         self._findings.lengths.add(length)
-        return Block(self, np.arange(length, dtype=np.int32)[None], (length,), "int32")
+        return Tile(self, np.arange(length, dtype=np.int32)[None], (length,), "int32")
 
-    def program(self, axis: int) -> Block:
+    def program(self, axis: int) -> Tile:
         index = np.unravel_index(self._programs, self._grid, order="F")[axis]
-        return Block(self, index.astype(np.int32), (), "int32")
+        return Tile(self, index.astype(np.int32), (), "int32")
 
-    def programs(self, axis: int) -> Block:
+    def programs(self, axis: int) -> Tile:
         return self.block(self._grid[axis])
 
-    def reduce(self, op: str, block: Block, axis: int) -> Block:
+    def reduce(self, op: str, block: Tile, axis: int) -> Tile:
         fold = _FOLDS[REDUCTIONS[op].combine].reduce
         kind = "int32" if block.kind == "bool" else block.kind
         data = fold(_whole(block, len(block.data)), axis + 1).astype(_register(kind))
-        return Block(self, data, data.shape[1:], kind)
+        return Tile(self, data, data.shape[1:], kind)
 
-    def on_numbers(self, name: str, function: Callable[..., Any], *blocks: Block) -> Block:
+    def on_numbers(self, name: str, function: Callable[..., Any], *blocks: Tile) -> Tile:
         count = max(len(each.data) for each in blocks)
         data = function(*(_whole(each, count) for each in blocks))
         is_float = data.dtype.kind not in "biu"
         kind = (
             (blocks[0].kind if blocks[0].is_float else "float32") if is_float else data.dtype.name
         )
-        return Block(self, data.astype(_register(kind)), data.shape[1:], kind, blocks[0].memory)
+        return Tile(self, data.astype(_register(kind)), data.shape[1:], kind, blocks[0].memory)
 
-    def _reach(self, verb: str, pointer: Block, mask: Block) -> tuple[Any, Any, Programs]:
+    def _reach(self, verb: str, pointer: Tile, mask: Tile) -> tuple[Any, Any, Programs]:
         """The lanes that are live and inside their array, with their cells and their programs."""
         count, cells = len(self._programs), pointer.memory
         indices, live = _whole(pointer, count), _whole(mask, count).astype(bool)
@@ -198,7 +201,7 @@ class Executor(Machine):
             shared = _others(before, programs) | (cells.readers[indices] != programs)
             cells.readers[indices[shared]] = _MANY
 
-    def load(self, pointer: Block, mask: Block, other: Block | None) -> Block:
+    def load(self, pointer: Tile, mask: Tile, other: Tile | None) -> Tile:
         cells = pointer.memory
         live, indices, programs = self._reach("reads", pointer, mask)
         self._note_reading("reads", cells, indices, programs)
@@ -211,13 +214,13 @@ class Executor(Machine):
         found[live] = values = cells.values[indices]
         if "float" in cells.kind and not self._findings.met_nan and np.isnan(values).any():
             self._findings.met_nan.append(f"{self.site} reads cells of {cells.name}")
-        return Block(self, found, pointer.shape, cells.kind)
+        return Tile(self, found, pointer.shape, cells.kind)
 
     def _write(self, cells: Cells, indices: Any) -> None:
         self._journal.append((cells, indices, cells.values[indices]))
         cells.stored_at.update([self.site] if self.site else [])
 
-    def store(self, pointer: Block, value: Block, mask: Block) -> None:
+    def store(self, pointer: Tile, value: Tile, mask: Tile) -> None:
         cells = pointer.memory
         live, indices, programs = self._reach("writes", pointer, mask)
         values = _whole(value, len(live))[live].astype(cells.values.dtype)
@@ -230,7 +233,7 @@ class Executor(Machine):
         lost = (cells.writers[indices] != programs) & (cells.values[indices] != values)
         self._note_race("writes", cells, indices, programs, (others & changes) | lost)
 
-    def atomic(self, op: str, pointer: Block, mask: Block, *operands: Block) -> Block:
+    def atomic(self, op: str, pointer: Tile, mask: Tile, *operands: Tile) -> Tile:
         cells = pointer.memory
         live, indices, programs = self._reach("writes", pointer, mask)
         self._note_reading("updates", cells, indices, programs)
@@ -246,7 +249,7 @@ class Executor(Machine):
                 new = (_FOLDS.get(op) or getattr(np, op))(old, new)
             cells.values[indices[turn]] = new
         found[live] = before
-        return Block(self, found, pointer.shape, cells.kind)
+        return Tile(self, found, pointer.shape, cells.kind)
 
     def _agreed(self, values: Any) -> Any:
         flat = values.reshape(len(values))
@@ -254,12 +257,12 @@ class Executor(Machine):
             raise _Divergence(flat)
         return flat[0]
 
-    def truth(self, condition: Block) -> bool:
+    def truth(self, condition: Tile) -> bool:
         return bool(self._agreed(condition.data))
 
     def loop(
-        self, start: Block, stop: Block, step: Block, body: Body, carried: list[Block]
-    ) -> list[Block]:
+        self, start: Tile, stop: Tile, step: Tile, body: LoopBody, carried: list[Tile]
+    ) -> list[Tile]:
         rounds = np.maximum(-((start.data.astype(int) - stop.data) // step.data), 0)
         index = self.cast(start, (start + stop + step).kind)
         for left in reversed(range(self._agreed(rounds))):
@@ -269,11 +272,11 @@ class Executor(Machine):
         return carried
 
 
-def _padded(block: Block, rank: int) -> Any:
+def _padded(block: Tile, rank: int) -> Any:
     return block.data[(slice(None), *[None] * (rank - len(block.shape)))]
 
 
-def _whole(block: Block, programs: int) -> Any:
+def _whole(block: Tile, programs: int) -> Any:
     return np.broadcast_to(block.data, (programs, *block.shape))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from bngraph.frontends.kernels.machine import Block, KernelError, Machine
+from bngraph.frontends.kernels.machine import KernelError, Machine, Tile
 from bngraph.frontends.traces import Site
 
 # For each operator: Python's function, and the machine's operation.
@@ -127,22 +127,22 @@ class Interpreter:
             raise KernelError(f"{ast.unparse(target)} cannot be assigned to")
 
     def _truth(self, value: Any) -> bool | None:
-        if not isinstance(value, Block):
+        if not isinstance(value, Tile):
             return bool(value)
         return self.machine.truth(self._condition(value))
 
-    def _condition(self, value: Any) -> Block:
+    def _condition(self, value: Any) -> Tile:
         block = self.machine.block(value)
         return block if block.kind == "bool" else self.machine.apply("ne", block, 0)
 
-    def _ways(self, test: Block, *ways: Callable[[], Any]) -> Iterator[Any]:
+    def _ways(self, test: Tile, *ways: Callable[[], Any]) -> Iterator[Any]:
         holds = self._condition(test)
         for condition, way in zip((holds, self.machine.apply("not", holds)), ways, strict=True):
             with self.machine.assuming(condition):
                 found = way()
             yield found
 
-    def _both(self, test: Block, *bodies: Sequence[ast.stmt]) -> Returned | None:
+    def _both(self, test: Tile, *bodies: Sequence[ast.stmt]) -> Returned | None:
         before, site = self.variables, self.machine.site
 
         def take(body: Sequence[ast.stmt]) -> tuple[Returned | None, dict[str, Any]]:
@@ -158,7 +158,7 @@ class Interpreter:
         self.variables = {n: self._either(test, ours[n], theirs[n]) for n in ours if n in theirs}
         return None
 
-    def _either(self, test: Block, first: Any, second: Any) -> Any:
+    def _either(self, test: Tile, first: Any, second: Any) -> Any:
         if first is second:
             return first
         if isinstance(first, tuple):
@@ -183,10 +183,10 @@ class Interpreter:
         names = sorted(assigned & before.keys())
         pattern = tuple(self._at_run_time(before[name]) for name in names)
 
-        def resume(blocks: list[Block]) -> None:
+        def resume(blocks: list[Tile]) -> None:
             self.variables = before | dict(zip(names, _filled(pattern, iter(blocks)), strict=True))
 
-        def round_of(index: Block, blocks: list[Block]) -> list[Block]:
+        def round_of(index: Tile, blocks: list[Tile]) -> list[Tile]:
             resume(blocks)
             self._bind(target, index)
             if self.run(body):
@@ -270,7 +270,7 @@ class Interpreter:
         if op in _MIRRORED:
             op, operands = _MIRRORED[op], operands[::-1]
         function, name = _OPERATORS[op]
-        blocks = [each for each in operands if isinstance(each, Block)]
+        blocks = [each for each in operands if isinstance(each, Tile)]
         if blocks and op is ast.Not:
             return self.machine.apply("not", self._condition(blocks[0]))
         if blocks and op is ast.UAdd:
@@ -283,7 +283,7 @@ class Interpreter:
         """Only what is known before the launch cuts it short."""
         joined, found = None, None
         for node in nodes:
-            if isinstance(found := self.value(node), Block):
+            if isinstance(found := self.value(node), Tile):
                 found = self._condition(found)
                 joined = found if joined is None else (joined & found if is_and else joined | found)
             elif bool(found) != is_and:
@@ -291,7 +291,7 @@ class Interpreter:
         return found if joined is None else joined
 
     def _indexed(self, owner: Any, index: Any) -> Any:
-        if not isinstance(owner, Block):
+        if not isinstance(owner, Tile):
             return self.outer(owner[index])
         for axis, item in enumerate(index if isinstance(index, tuple) else (index,)):
             if item is None:
@@ -306,13 +306,13 @@ def _returns(statement: ast.stmt) -> bool:
     return any(isinstance(node, ast.Return) for node in ast.walk(statement))
 
 
-def _blocks_in(value: Any) -> list[Block]:
+def _blocks_in(value: Any) -> list[Tile]:
     if isinstance(value, tuple):
         return [block for item in value for block in _blocks_in(item)]
-    return [value] if isinstance(value, Block) else []
+    return [value] if isinstance(value, Tile) else []
 
 
-def _filled(pattern: Any, blocks: Iterator[Block]) -> Any:
+def _filled(pattern: Any, blocks: Iterator[Tile]) -> Any:
     if isinstance(pattern, tuple):
         return getattr(pattern, "_make", tuple)([_filled(item, blocks) for item in pattern])
-    return next(blocks) if isinstance(pattern, Block) else pattern
+    return next(blocks) if isinstance(pattern, Tile) else pattern

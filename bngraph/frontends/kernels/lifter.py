@@ -17,11 +17,11 @@ from bngraph.frontends.axes import constant
 from bngraph.frontends.kernels.accesses import Accesses, Region, Situation
 from bngraph.frontends.kernels.conditions import Facts, below, compare
 from bngraph.frontends.kernels.lowering import truth_of
-from bngraph.frontends.kernels.machine import Block, Body, Machine, Shape, is_one
+from bngraph.frontends.kernels.machine import LoopBody, Machine, Tile, TileShape, is_one
 from bngraph.frontends.kernels.session import active, stop_at
 from bngraph.frontends.kernels.terms import (
     Fold,
-    Index,
+    IndexTerm,
     Read,
     Unknown,
     content_of,
@@ -85,8 +85,8 @@ class Lifter(Machine):
     def is_in_loop(self) -> bool:
         return bool(self._loops)
 
-    def pointer(self, region: Region) -> Block:
-        return Block(self, sympy.S.Zero, (), "int64", region)
+    def pointer(self, region: Region) -> Tile:
+        return Tile(self, sympy.S.Zero, (), "int64", region)
 
     def refuse(self, reason: str) -> NoReturn:
         stop_at(self.site, reason)
@@ -97,7 +97,7 @@ class Lifter(Machine):
     def is_integer(self, value: Any) -> bool:
         return value.is_whole if isinstance(value, Size) else super().is_integer(value)
 
-    def unknown(self, reason: str, shape: Shape, *, is_finite: bool = False) -> Node:
+    def unknown(self, reason: str, shape: TileShape, *, is_finite: bool = False) -> Node:
         key = sympy.Tuple(next(self._numbers), *self._lanes(shape))
         return leaf(Unknown(reason, self.site, key, is_finite))
 
@@ -107,7 +107,7 @@ class Lifter(Machine):
         if "int" in kind:
             return self._expression(value)
         if isinstance(value, Size):
-            return leaf(Index(value.expression, self.site))
+            return leaf(IndexTerm(value.expression, self.site))
         if isinstance(value, Symbolic):
             return leaf(Read(lift(value).node, (), -1, self.site))
         return (
@@ -121,16 +121,16 @@ class Lifter(Machine):
             return data
         if data.is_Integer or data in (sympy.true, sympy.false):
             return const(int(data) if data.is_Integer else int(bool(data)))
-        return leaf(Index(data, self.site), boolean=not isinstance(data, sympy.Expr))
+        return leaf(IndexTerm(data, self.site), boolean=not isinstance(data, sympy.Expr))
 
-    def _lanes(self, shape: Shape) -> dict[Any, Any]:
+    def _lanes(self, shape: TileShape) -> dict[Any, Any]:
         lengths = enumerate(reversed(shape))
         return {lane(n): self._expression(length) for n, length in lengths if not is_one(length)}
 
-    def _known(self, shape: Shape) -> Facts:
+    def _known(self, shape: TileShape) -> Facts:
         return (*self._facts, *itertools.starmap(below, self._lanes(shape).items()))
 
-    def _compute(self, op: str, operands: Sequence[Block], shape: Shape, kind: str) -> Any:
+    def _compute(self, op: str, operands: Sequence[Tile], shape: TileShape, kind: str) -> Any:
         data = [each.data for each in operands]
         if all(isinstance(each, sympy.Expr) for each in data) and "float" not in kind:
             unsigned = any(each.kind[0] == "u" for each in operands)
@@ -173,7 +173,7 @@ class Lifter(Machine):
             return (Quotient if op == "quotient" else Remainder)(top, bottom)
         return whole if op == "quotient" else sympy.expand(top - whole * bottom)
 
-    def _fitting(self, index: Any, kind: str, shape: Shape) -> Any:
+    def _fitting(self, index: Any, kind: str, shape: TileShape) -> Any:
         """32 bits are taken to be enough. Fewer are not, and a sign must have room."""
         bits, claims = int(kind.lstrip("uint")), [compare(sympy.Ge, index, 0)] * (kind[0] == "u")
         claims += [below(index, 2 ** (bits - 1)), below(-index, 2 ** (bits - 1))] * (bits < 32)
@@ -185,12 +185,12 @@ class Lifter(Machine):
     def _renamed(self, data: Any, names: Mapping[Any, Any]) -> Any:
         return renamed(data, names) if isinstance(data, Node) else data.xreplace(names)
 
-    def _moved(self, block: Block, order: Sequence[int | None]) -> Any:
+    def _moved(self, block: Tile, order: Sequence[int | None]) -> Any:
         last = len(block.shape) - 1
         moves = ((last - axis, n) for n, axis in enumerate(reversed(order)) if axis is not None)
         return self._renamed(block.data, {lane(old): lane(new) for old, new in moves if old != new})
 
-    def cast(self, block: Block, kind: str) -> Block:
+    def cast(self, block: Tile, kind: str) -> Tile:
         data = block.data
         if kind == block.kind:
             return block
@@ -207,30 +207,30 @@ class Lifter(Machine):
             data = self.unknown(f"a cast to {kind} rounds", block.shape)
         return replace(block, data=data, kind=kind)
 
-    def lanes(self, length: Any) -> Block:
+    def lanes(self, length: Any) -> Tile:
         if not is_power_of_two(self._expression(length)):
             self.refuse(f"a block's length, {length}, may be no power of two")
-        return Block(self, sympy.S.Zero if is_one(length) else lane(0), (length,), "int32")
+        return Tile(self, sympy.S.Zero if is_one(length) else lane(0), (length,), "int32")
 
-    def program(self, axis: int) -> Block:
-        return Block(self, (*self._ids, sympy.S.Zero, sympy.S.Zero)[axis], (), "int32")
+    def program(self, axis: int) -> Tile:
+        return Tile(self, (*self._ids, sympy.S.Zero, sympy.S.Zero)[axis], (), "int32")
 
-    def programs(self, axis: int) -> Block:
-        return Block(self, (*self._grid, sympy.S.One, sympy.S.One)[axis], (), "int32")
+    def programs(self, axis: int) -> Tile:
+        return Tile(self, (*self._grid, sympy.S.One, sympy.S.One)[axis], (), "int32")
 
-    def reduce(self, op: str, block: Block, axis: int) -> Block:
+    def reduce(self, op: str, block: Tile, axis: int) -> Tile:
         at, own = len(block.shape) - 1 - axis, iterator(f"element{next(self._numbers)}")
         names = {lane(at): own} | {lane(n): lane(n - 1) for n in range(at + 1, len(block.shape))}
         term = renamed(self._term(block.data), names)
         if not is_one(length := block.shape[axis]):
             term = leaf(Fold(op, (own,), (below(own, self._expression(length)),), term, self.site))
         kind = "int32" if block.kind == "bool" else block.kind
-        return Block(self, term, block.shape[:axis] + block.shape[axis + 1 :], kind)
+        return Tile(self, term, block.shape[:axis] + block.shape[axis + 1 :], kind)
 
-    def on_numbers(self, name: str, function: Callable[..., Any], *blocks: Block) -> Block:
+    def on_numbers(self, name: str, function: Callable[..., Any], *blocks: Tile) -> Tile:
         self.refuse(f"a proof cannot follow {name}")
 
-    def _situation(self, pointer: Block, mask: Block) -> Situation:
+    def _situation(self, pointer: Tile, mask: Tile) -> Situation:
         if isinstance(pointer.data, Node):
             unknown = next(
                 (n.attr for n in walk([pointer.data]) if isinstance(n.attr, Unknown)), None
@@ -247,7 +247,7 @@ class Lifter(Machine):
     def _is_idle(self, at: Situation) -> bool:
         return active().proves(at.facts, sympy.false)
 
-    def load(self, pointer: Block, mask: Block, other: Block | None) -> Block:
+    def load(self, pointer: Tile, mask: Tile, other: Tile | None) -> Tile:
         region, shape = pointer.memory, pointer.shape
         found = rest = self.unknown(_UNDEFINED, shape, is_finite=True)
         if not self._is_trial:
@@ -255,32 +255,32 @@ class Lifter(Machine):
         term = apply(
             "where", self._term(mask.data), found, self._term(other.data) if other else rest
         )
-        return Block(self, term, shape, region.kind)
+        return Tile(self, term, shape, region.kind)
 
-    def _write(self, pointer: Block, value: Block, mask: Block, *, atomic: bool) -> None:
+    def _write(self, pointer: Tile, value: Tile, mask: Tile, *, atomic: bool) -> None:
         if self._is_trial or self._is_idle(at := self._situation(pointer, mask)):
             return
         if self._on_values or isinstance(mask.data, Node):
             self.refuse("whether it stores depends on the values in an array")
         self.accesses.store(pointer.memory, pointer.data, self._term(value.data), at, atomic=atomic)
 
-    def store(self, pointer: Block, value: Block, mask: Block) -> None:
+    def store(self, pointer: Tile, value: Tile, mask: Tile) -> None:
         self._write(pointer, value, mask, atomic=False)
 
-    def atomic(self, op: str, pointer: Block, mask: Block, *operands: Block) -> Block:
+    def atomic(self, op: str, pointer: Tile, mask: Tile, *operands: Tile) -> Tile:
         if op != "add":
             self.refuse(f"a proof cannot follow an atomic {op}")
         self._write(pointer, operands[0], mask, atomic=True)
         before = self.unknown("what an atomic add returns depends on the order", pointer.shape)
-        return Block(self, before, pointer.shape, pointer.memory.kind)
+        return Tile(self, before, pointer.shape, pointer.memory.kind)
 
-    def truth(self, condition: Block) -> bool | None:
+    def truth(self, condition: Tile) -> bool | None:
         if isinstance(condition.data, Node):
             return bool(condition.data.attr) if condition.data.op == "const" else None
         return truth_of(condition.data, tuple(self._facts))
 
     @contextlib.contextmanager
-    def assuming(self, condition: Block) -> Iterator[None]:
+    def assuming(self, condition: Tile) -> Iterator[None]:
         facts, on_values = self._facts, self._on_values
         self._facts = [*facts, *_conditions_in(condition.data)]
         self._on_values += isinstance(condition.data, Node)
@@ -290,8 +290,8 @@ class Lifter(Machine):
             self._facts, self._on_values = facts, on_values
 
     def loop(
-        self, start: Block, stop: Block, step: Block, body: Body, carried: list[Block]
-    ) -> list[Block]:
+        self, start: Tile, stop: Tile, step: Tile, body: LoopBody, carried: list[Tile]
+    ) -> list[Tile]:
         if any(isinstance(each.data, Node) for each in (start, stop, step)):
             self.refuse("the length of this loop is not known from the sizes")
         first, end, stride = start.data, stop.data, step.data
@@ -311,9 +311,9 @@ class Lifter(Machine):
         rounds = rounds if session.proves(facts, ~below(rounds, 0)) else Greatest(rounds, 0)
         done = rounds - 1 - counter if step.data == -1 else counter
 
-        def once(blocks: list[Block]) -> list[Block]:
+        def once(blocks: list[Tile]) -> list[Tile]:
             self._loops.append(counter)
-            with self.assuming(Block(self, runs, (), "bool")):
+            with self.assuming(Tile(self, runs, (), "bool")):
                 after = body(index, blocks)
             self._loops.pop()
             return after
@@ -337,7 +337,7 @@ class Lifter(Machine):
         ]
 
     def _steps(
-        self, once: Callable[[list[Block]], list[Block]], carried: list[Block], counter: Any
+        self, once: Callable[[list[Tile]], list[Tile]], carried: list[Tile], counter: Any
     ) -> list[Any]:
         """For each index that grows by the same amount in every round, that amount."""
         marks = [iterator(f"carried{next(self._numbers)}") for _ in carried]
@@ -362,7 +362,7 @@ class Lifter(Machine):
             steps.append(None if step.has(counter, *marks) else step)
         return steps
 
-    def _gathered(self, old: Block, mark: Node, new: Block, over: Fold) -> Block:
+    def _gathered(self, old: Tile, mark: Node, new: Tile, over: Fold) -> Tile:
         for op, row in REDUCTIONS.items():
             step = _step(self._term(new.data), mark, row.combine, const(row.identity))
             if step is not None:
@@ -401,7 +401,7 @@ def _conditions_in(truth: Any) -> list[Any]:
     """What it says about iterators and sizes."""
     if not isinstance(truth, Node):
         return list(sympy.And.make_args(truth))
-    if isinstance(content := content_of(truth), Index):
+    if isinstance(content := content_of(truth), IndexTerm):
         return _conditions_in(content.expression)
     return (
         [fact for each in truth.args for fact in _conditions_in(each)] if truth.op == "and" else []

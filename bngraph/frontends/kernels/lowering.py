@@ -13,8 +13,8 @@ from bngraph.frontends.kernels.padding import Padding
 from bngraph.frontends.kernels.session import active, stop_at
 from bngraph.frontends.kernels.terms import (
     Fold,
-    Index,
-    Place,
+    IndexTerm,
+    Positions,
     Read,
     Unknown,
     content_of,
@@ -62,7 +62,7 @@ class Lowering:
 
     def _lowered(self, term: Node) -> Node:
         match content := content_of(term):
-            case Index(expression, site):
+            case IndexTerm(expression, site):
                 return (self._test if term.boolean else self._number)(expression, site)
             case Read():
                 return self._read(content)
@@ -174,7 +174,7 @@ def _positions(term: Node) -> Iterator[tuple[Dim, Any]]:
             yield from _positions(content.body)
 
 
-def _place_of(fold: Fold) -> Place:
+def _place_of(fold: Fold) -> Positions:
     """The axes that a fold runs over, as its reads show them."""
     place, left = dict[Dim, Any](), set(fold.variables)
     for run, index in sorted(_positions(fold.body), key=lambda each: -len(each[0])):

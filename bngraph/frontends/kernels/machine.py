@@ -12,9 +12,9 @@ from bngraph.frontends.traces import Site
 from bngraph.graph.primitives import PRIMITIVES
 
 # A length is an integer, or a traced size.
-Shape = tuple[Any, ...]
+TileShape = tuple[Any, ...]
 # Takes a loop's index and the values that it carries, and gives those for the next round.
-Body = Callable[["Block", list["Block"]], list["Block"]]
+LoopBody = Callable[["Tile", list["Tile"]], list["Tile"]]
 
 BITWISE = {"and": "bitwise_and", "or": "bitwise_or", "not": "invert", "ne": "bitwise_xor"}
 # The operations that give an integer for integers.
@@ -32,17 +32,20 @@ class KernelError(Exception):
     """The kernel's compiler would refuse it, or one of its assertions fails."""
 
 
-def _operator(op: str, *, swapped: bool = False) -> Callable[["Block", Any], "Block"]:
+def _operator(op: str, *, swapped: bool = False) -> Callable[["Tile", Any], "Tile"]:
     return lambda block, other: block.machine.apply(op, *(block, other)[:: -1 if swapped else 1])
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
-    """A value at run time. A pointer has a `memory`, and its data counts elements of that."""
+class Tile:
+    """A value at run time: a block, or with no dimensions a scalar.
+
+    A pointer has a `memory`, and its data counts elements of that.
+    """
 
     machine: "Machine"
     data: Any
-    shape: Shape
+    shape: TileShape
     kind: str
     memory: Any = None
 
@@ -64,7 +67,7 @@ def is_one(length: Any) -> bool:
     return isinstance(length, int) and length == 1
 
 
-def common_shape(shapes: Sequence[Shape]) -> Shape:
+def common_shape(shapes: Sequence[TileShape]) -> TileShape:
     lengths = []
     for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         first, *others = [length for length in column if not is_one(length)] or [1]
@@ -80,14 +83,14 @@ class Machine(ABC):
     # The statement that is running.
     site: Site | None = None
 
-    def block(self, value: Any) -> Block:
-        if isinstance(value, Block):
+    def block(self, value: Any) -> Tile:
+        if isinstance(value, Tile):
             return value
         kind = "bool" if isinstance(value, bool) else "float32"
         if self.is_integer(value) and kind != "bool":
             wide = isinstance(value, int) and not -(2**31) <= value < 2**31
             kind = ("uint32" if 0 < value < 2**32 else "int64") if wide else "int32"
-        return Block(self, self._constant(value, kind), (), kind)
+        return Tile(self, self._constant(value, kind), (), kind)
 
     def is_integer(self, value: Any) -> bool:
         return isinstance(value, Integral)
@@ -95,7 +98,7 @@ class Machine(ABC):
     def observe_dtypes(self) -> None:  # noqa: B027
         """The kernel is about to decide something by a dtype."""
 
-    def apply(self, op: str, *operands: Any) -> Block:
+    def apply(self, op: str, *operands: Any) -> Tile:
         blocks = list(map(self.block, operands))
         shape = common_shape([each.shape for each in blocks])
         values = blocks[op == "where" :]
@@ -108,11 +111,9 @@ class Machine(ABC):
             kind = "float32"
         elif kind == "bool" and op in ("add", "sub", "neg"):
             kind = "int32"
-        return Block(
-            self, self._compute(op, blocks, shape, kind), shape, kind, self._at(op, values)
-        )
+        return Tile(self, self._compute(op, blocks, shape, kind), shape, kind, self._at(op, values))
 
-    def _at(self, op: str, operands: Sequence[Block]) -> Any:
+    def _at(self, op: str, operands: Sequence[Tile]) -> Any:
         pointers = [each.memory for each in operands if each.memory is not None]
         if not pointers:
             return None
@@ -121,7 +122,7 @@ class Machine(ABC):
             self.refuse("a pointer is used as a number")
         return pointers[0]
 
-    def expanded(self, block: Block, axis: int) -> Block:
+    def expanded(self, block: Tile, axis: int) -> Tile:
         shape = (*block.shape[:axis], 1, *block.shape[axis:])
         return replace(
             block,
@@ -129,11 +130,11 @@ class Machine(ABC):
             shape=shape,
         )
 
-    def permuted(self, block: Block, order: Sequence[int]) -> Block:
+    def permuted(self, block: Tile, order: Sequence[int]) -> Tile:
         shape = tuple(block.shape[axis] for axis in order)
         return replace(block, data=self._moved(block, order), shape=shape)
 
-    def broadcast(self, value: Any, shape: Shape) -> Block:
+    def broadcast(self, value: Any, shape: TileShape) -> Tile:
         block = self.block(value)
         while len(block.shape) < len(shape):
             block = self.expanded(block, 0)
@@ -147,51 +148,51 @@ class Machine(ABC):
     def _constant(self, value: Any, kind: str) -> Any: ...
 
     @abstractmethod
-    def _compute(self, op: str, operands: Sequence[Block], shape: Shape, kind: str) -> Any: ...
+    def _compute(self, op: str, operands: Sequence[Tile], shape: TileShape, kind: str) -> Any: ...
 
     @abstractmethod
-    def _moved(self, block: Block, order: Sequence[int | None]) -> Any:
+    def _moved(self, block: Tile, order: Sequence[int | None]) -> Any:
         """The data with its dimensions in this order. `None` is a new one."""
 
     @abstractmethod
-    def cast(self, block: Block, kind: str) -> Block: ...
+    def cast(self, block: Tile, kind: str) -> Tile: ...
 
     @abstractmethod
-    def lanes(self, length: Any) -> Block:
+    def lanes(self, length: Any) -> Tile:
         """The integers from 0 up to `length`."""
 
     @abstractmethod
-    def program(self, axis: int) -> Block: ...
+    def program(self, axis: int) -> Tile: ...
 
     @abstractmethod
-    def programs(self, axis: int) -> Block: ...
+    def programs(self, axis: int) -> Tile: ...
 
     @abstractmethod
-    def reduce(self, op: str, block: Block, axis: int) -> Block: ...
+    def reduce(self, op: str, block: Tile, axis: int) -> Tile: ...
 
     @abstractmethod
-    def on_numbers(self, name: str, function: Callable[..., Any], *blocks: Block) -> Block:
+    def on_numbers(self, name: str, function: Callable[..., Any], *blocks: Tile) -> Tile:
         """A NumPy function of arrays whose first dimension counts programs. It ends a proof."""
 
     @abstractmethod
-    def load(self, pointer: Block, mask: Block, other: Block | None) -> Block: ...
+    def load(self, pointer: Tile, mask: Tile, other: Tile | None) -> Tile: ...
 
     @abstractmethod
-    def store(self, pointer: Block, value: Block, mask: Block) -> None: ...
+    def store(self, pointer: Tile, value: Tile, mask: Tile) -> None: ...
 
     @abstractmethod
-    def atomic(self, op: str, pointer: Block, mask: Block, *operands: Block) -> Block:
+    def atomic(self, op: str, pointer: Tile, mask: Tile, *operands: Tile) -> Tile:
         """Gives what the cells held before."""
 
     @abstractmethod
-    def truth(self, condition: Block) -> bool | None:
+    def truth(self, condition: Tile) -> bool | None:
         """`None` if it holds for some programs or sizes only, so that both ways must be taken."""
 
-    def assuming(self, condition: Block) -> AbstractContextManager[None]:
+    def assuming(self, condition: Tile) -> AbstractContextManager[None]:
         """Only a machine whose `truth` can be `None` is asked."""
         raise NotImplementedError
 
     @abstractmethod
     def loop(
-        self, start: Block, stop: Block, step: Block, body: Body, carried: list[Block]
-    ) -> list[Block]: ...
+        self, start: Tile, stop: Tile, step: Tile, body: LoopBody, carried: list[Tile]
+    ) -> list[Tile]: ...

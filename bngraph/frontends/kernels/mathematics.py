@@ -4,19 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from bngraph.frontends.kernels.machine import Block
+from bngraph.frontends.kernels.machine import Tile
 from bngraph.graph.primitives import PRIMITIVES, STANDARD
 
 
-def _primitive(op: str) -> Callable[..., Block]:
+def _primitive(op: str) -> Callable[..., Tile]:
     return lambda *operands: operands[0].machine.apply(op, *operands[: PRIMITIVES[op].arity])
 
 
-def _of(op: str, first: Block, *others: Any) -> Block:
+def _of(op: str, first: Tile, *others: Any) -> Tile:
     return first.machine.apply(op, first, *others)
 
 
-def _logarithm(block: Block, base: float) -> Block:
+def _logarithm(block: Tile, base: float) -> Tile:
     return _of("log", block.machine.block(base))
 
 
@@ -26,7 +26,7 @@ _RENAMED = {
 }  # fmt: skip
 _PLAIN = ("add", "sub", "mul", "div", "pow", "rsqrt", "sigmoid", "abs", "maximum", "minimum")
 
-FUNCTIONS: dict[str, Callable[..., Block]] = {
+FUNCTIONS: dict[str, Callable[..., Tile]] = {
     **{name: _primitive(name) for name in (*STANDARD, *_PLAIN)},
     **{name: _primitive(op) for name, op in _RENAMED.items()},
     "exp2": lambda x: _of("exp", x * _logarithm(x, 2.0)),

@@ -9,7 +9,14 @@ import sympy
 
 from bngraph.frontends.kernels.conditions import Facts, compare
 from bngraph.frontends.kernels.session import active
-from bngraph.frontends.kernels.terms import Fold, Index, Read, Unknown, content_of, free_iterators
+from bngraph.frontends.kernels.terms import (
+    Fold,
+    IndexTerm,
+    Read,
+    Unknown,
+    content_of,
+    free_iterators,
+)
 from bngraph.graph.evaluation import apply_numpy, evaluate
 from bngraph.graph.node import Node
 from bngraph.graph.primitives import REDUCTIONS
@@ -72,10 +79,10 @@ class Padding:
     def _found(self, term: Node, facts: Facts) -> Worth:
         session = active()
         match content_of(term):
-            case Index(expression) if term.boolean:
+            case IndexTerm(expression) if term.boolean:
                 known = session.decides(facts, expression)
                 return Sign.NONNEGATIVE if known is None else float(known)
-            case Index(expression):
+            case IndexTerm(expression):
                 positive = session.proves(facts, compare(sympy.Gt, expression, 0))
                 return Sign.POSITIVE if positive else Sign.UNKNOWN
             case Read(array):

@@ -23,16 +23,15 @@ class KernelSession(Session):
 
     # What the launcher has found out about strides and about the card.
     facts: list[Any] = field(default_factory=list)
-    # How often a claim has needed those, or the guards.
-    reliances: int = 0
+    # Those of them, and of the guards, that claims have been shown with.
+    relied_on: set[Any] = field(default_factory=set)
 
     def proves(self, facts: Facts, claim: Any) -> bool:
-        if follows(facts, claim):
-            return True
-        known = (*self.guards, *self.facts)
-        proved = bool(known) and follows((*known, *facts), claim)
-        self.reliances += proved
-        return proved
+        for known in dict.fromkeys([(), tuple(self.guards), (*self.guards, *self.facts)]):
+            if follows((*known, *facts), claim):
+                self.relied_on.update(known)
+                return True
+        return False
 
     def decides(self, facts: Facts, claim: Any) -> bool | None:
         if self.proves(facts, claim):

@@ -16,7 +16,7 @@ from bngraph.frontends.traces import Site
 from bngraph.graph.node import Node, input_node, substitute, walk
 
 # For each run of axes that lie one within the other, the position along it.
-Place = tuple[tuple[Dim, Any], ...]
+Positions = tuple[tuple[Dim, Any], ...]
 _MARK = "@"
 
 
@@ -33,7 +33,7 @@ def lane(from_the_right: int) -> Any:
 
 
 @dataclass(frozen=True)
-class Index:
+class IndexTerm:
     """An integer or a truth that depends on nothing but iterators and sizes."""
 
     expression: Any
@@ -45,7 +45,7 @@ class Read:
     """One element of what an array held when access number `access` read it."""
 
     array: Node
-    place: Place
+    place: Positions
     access: int
     site: Site | None
 
@@ -71,7 +71,7 @@ class Unknown:
     is_finite: bool = False
 
 
-Leaf = Index | Read | Fold | Unknown
+Leaf = IndexTerm | Read | Fold | Unknown
 
 
 def leaf(content: Leaf, *, boolean: bool = False) -> Node:
@@ -90,7 +90,7 @@ def leaves(term: Node) -> Iterator[tuple[Node, Leaf]]:
 @functools.lru_cache(maxsize=16384)
 def free_iterators(term: Node) -> frozenset[Any]:
     match content_of(term):
-        case Index(expression) | Unknown(key=expression):
+        case IndexTerm(expression) | Unknown(key=expression):
             return iterators_in(expression)
         case Read(place=place):
             parts = [iterators_in(index) for _, index in place]
@@ -104,7 +104,7 @@ def free_iterators(term: Node) -> frozenset[Any]:
 def renamed(term: Node, names: Mapping[Any, Any]) -> Node:
     def rename(content: Leaf) -> Leaf:
         match content:
-            case Index(expression):
+            case IndexTerm(expression):
                 return replace(content, expression=expression.xreplace(names))
             case Read(place=place):
                 return replace(content, place=tuple((run, at.xreplace(names)) for run, at in place))

@@ -32,7 +32,7 @@ def _is_outside_torch(scope: dict[str, Any]) -> bool:
 class _Properties:
     """PyTorch's have attributes, and Triton's have keys."""
 
-    def __init__(self, card: "Card") -> None:
+    def __init__(self, card: "ImitatedCard") -> None:
         self._card = card
 
     def __getattr__(self, name: str) -> Any:
@@ -50,7 +50,7 @@ class _Properties:
     __getitem__ = __getattr__
 
 
-class Card:
+class ImitatedCard:
     """It stands for Triton's driver too. `assume` is told of each made-up fact that is used."""
 
     def __init__(
@@ -132,7 +132,7 @@ def importing(file: str) -> Iterator[None]:
         assumed[f"the card has {_USUAL_MULTIPROCESSORS} multiprocessors"] = None
         return _USUAL_MULTIPROCESSORS
 
-    with Card(multiprocessors, assumed.setdefault).plugged_in(
+    with ImitatedCard(multiprocessors, assumed.setdefault).plugged_in(
         lambda scope: scope.get("__file__") == file
     ):
         yield

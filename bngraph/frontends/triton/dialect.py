@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.runtime import KernelInterface
 
 from bngraph.frontends.kernels.interpreter import Interpreter
-from bngraph.frontends.kernels.machine import Block, Machine
+from bngraph.frontends.kernels.machine import Machine, Tile
 from bngraph.frontends.tracing.stand_ins import StandIn
 from bngraph.frontends.triton.language import BlockPointer, Language, dtype_named
 
@@ -74,7 +74,7 @@ class _Triton(Interpreter):
         if isinstance(owner, tl.dtype) and name not in ("element_ty", "scalar"):
             self.machine.observe_dtypes()
         is_number = isinstance(owner, float) or self.machine.is_integer(owner)
-        if not (is_number or isinstance(owner, Block | BlockPointer)):
+        if not (is_number or isinstance(owner, Tile | BlockPointer)):
             return (
                 owner
                 if name == "value" and not hasattr(owner, name)
@@ -99,7 +99,7 @@ class _Triton(Interpreter):
         if any(isinstance(each, tl.dtype) for each in operands):
             self.machine.observe_dtypes()
         kinds = {_kind_of(each) for each in operands}
-        if kinds == {"bool"} and op in _ON_ONE_BIT and any(isinstance(e, Block) for e in operands):
+        if kinds == {"bool"} and op in _ON_ONE_BIT and any(isinstance(e, Tile) for e in operands):
             return self.machine.apply("ne", *operands) if operands[1:] else operands[0]
         if len(own := kinds - {"int"}) == 1 and kinds != own and (kind := own.pop()) in _NARROW:
             # A literal takes the type of the integer that it meets.
@@ -121,23 +121,23 @@ class _Triton(Interpreter):
             bound = inspect.signature(plain).bind(*arguments, **keywords)
             bound.apply_defaults()
             return run_function(self.machine, function, bound.arguments)
-        if plain in _ON_BLOCKS and any(isinstance(each, Block) for each in arguments):
+        if plain in _ON_BLOCKS and any(isinstance(each, Tile) for each in arguments):
             operate = functools.partial(self.machine.apply, _ON_BLOCKS[plain])
             return operate(*arguments) if plain is abs else functools.reduce(operate, arguments)
         if plain is isinstance and arguments[1] in (tl.tensor, tl.constexpr):
-            return isinstance(arguments[0], Block) == (arguments[1] is tl.tensor)
+            return isinstance(arguments[0], Tile) == (arguments[1] is tl.tensor)
         if plain in (float, int) and arguments and not isinstance(arguments[0], str | float | int):
             return self.machine.cast(self.machine.block(arguments[0]), f"{name}32")
         return self.outer(function(*arguments, **keywords))
 
 
 def _kind_of(value: Any) -> str:
-    if isinstance(value, Block):
+    if isinstance(value, Tile):
         return "address" if value.memory else value.kind
     return {bool: "bool", int: "int"}.get(type(value), "other")
 
 
-def _dtype_of(block: Block, name: str) -> Any:
+def _dtype_of(block: Tile, name: str) -> Any:
     scalar = (
         tl.pointer_type(dtype_named(block.memory.kind)) if block.memory else dtype_named(block.kind)
     )

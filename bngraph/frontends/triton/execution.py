@@ -13,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from bngraph.errors import Error
-from bngraph.frontends.kernels.executor import Cells, Executor, Findings
-from bngraph.frontends.kernels.machine import Block, KernelError
+from bngraph.frontends.kernels.executor import Cells, Executor, Sightings
+from bngraph.frontends.kernels.machine import KernelError, Tile
 from bngraph.frontends.traces import Site
 from bngraph.frontends.triton.card import CUDA
-from bngraph.frontends.triton.launching import Launch, launching
+from bngraph.frontends.triton.launching import KernelCall, launching
 
 _ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _NOT_AN_INDEX = 85
@@ -43,9 +43,9 @@ class Execution(TorchFunctionMode):
 
     luck: Luck
     widens: bool
-    findings: Findings = field(default_factory=Findings)
+    findings: Sightings = field(default_factory=Sightings)
     # For each launch, the configurations that it may have had.
-    launches: list[list[Launch]] = field(default_factory=list)
+    launches: list[list[KernelCall]] = field(default_factory=list)
     # Once the launcher has asked.
     usual_multiprocessors: int | None = None
     # Where each result was stored, once the caller has said which the results are.
@@ -105,12 +105,12 @@ class Execution(TorchFunctionMode):
             return "cpu"
         return torch.float64 if value is torch.float32 and self.widens else value
 
-    def _launch(self, choices: list[Launch]) -> None:
+    def _launch(self, choices: list[KernelCall]) -> None:
         launch = choices[self.luck.configuration % len(choices)]
         launch.perform(self._execute, tunes=self.luck.tunes)
         self.launches.append(choices)
 
-    def _execute(self, launch: Launch) -> None:
+    def _execute(self, launch: KernelCall) -> None:
         number, programs = len(self.launches), np.arange(math.prod(launch.grid))
         executor = Executor(launch.grid, self.findings, number, self.luck.undefined_lanes)
         groups, memories = [programs], dict[int, Cells]()
@@ -118,7 +118,7 @@ class Execution(TorchFunctionMode):
             groups = [programs[programs == apart[1]], programs[programs != apart[1]]]
             groups = groups if apart[2] else groups[::-1]
 
-        def pointer(name: str, tensor: torch.Tensor) -> Block:
+        def pointer(name: str, tensor: torch.Tensor) -> Tile:
             address = tensor.untyped_storage().data_ptr()
             if address not in memories:
                 memories[address] = self._cells(name, tensor)

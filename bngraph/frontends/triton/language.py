@@ -10,7 +10,7 @@ import numpy as np
 import triton.language as tl
 
 from bngraph.frontends.kernels.interpreter import Span
-from bngraph.frontends.kernels.machine import Block, KernelError, Machine, common_shape, is_one
+from bngraph.frontends.kernels.machine import KernelError, Machine, Tile, common_shape, is_one
 from bngraph.frontends.kernels.mathematics import FUNCTIONS
 
 _LARGEST_BLOCK = 1 << 20
@@ -21,15 +21,15 @@ _ATOMICS = {
 # They tell the compiler something, or print.
 _HINTS = (
     "multiple_of", "max_contiguous", "max_constancy", "assume", "debug_barrier", "static_print",
-    "device_print", "device_assert", "print",
+    "device_print", "device_assert", "print", "_promote_bfloat16_to_float32",
 )  # fmt: skip
 
 
 class BlockPointer(NamedTuple):
-    base: Block
-    shape: tuple[Block, ...]
-    strides: tuple[Block, ...]
-    offsets: tuple[Block, ...]
+    base: Tile
+    shape: tuple[Tile, ...]
+    strides: tuple[Tile, ...]
+    offsets: tuple[Tile, ...]
     block_shape: tuple[Any, ...]
 
 
@@ -79,7 +79,7 @@ class Language:
             return functools.partial(self._mathematics, found)
         return None
 
-    def _mathematics(self, function: Callable[..., Block], *given: Any, **named: Any) -> Block:
+    def _mathematics(self, function: Callable[..., Tile], *given: Any, **named: Any) -> Tile:
         operands = [
             *given,
             *(named[name] for name in ("x", "y", "z", "min", "max") if name in named),
@@ -88,14 +88,14 @@ class Language:
             *map(self._machine.block, operands[: function.__code__.co_argcount or None])
         )
 
-    def program_id(self, axis: int) -> Block:
+    def program_id(self, axis: int) -> Tile:
         return self._machine.program(_axis(axis, 3))
 
-    def num_programs(self, axis: int) -> Block:
+    def num_programs(self, axis: int) -> Tile:
         return self._machine.programs(_axis(axis, 3))
 
-    def arange(self, start: Any, end: Any) -> Block:
-        if isinstance(start, Block) or isinstance(end, Block):
+    def arange(self, start: Any, end: Any) -> Tile:
+        if isinstance(start, Tile) or isinstance(end, Tile):
             raise KernelError("the bounds of `arange` must be constexpr")
         length = end - start
         if isinstance(length, int) and (
@@ -104,22 +104,22 @@ class Language:
             raise KernelError(f"a block's length must be a power of 2 up to 2**20, not {length}")
         return self._machine.apply("add", self._machine.lanes(length), start)
 
-    def full(self, shape: Any, value: Any, dtype: Any) -> Block:
+    def full(self, shape: Any, value: Any, dtype: Any) -> Tile:
         return self._machine.broadcast(self.cast(value, dtype), tuple(shape))
 
-    def to_tensor(self, x: Any) -> Block:
+    def to_tensor(self, x: Any) -> Tile:
         return self._machine.block(x)
 
     def constexpr(self, value: Any) -> Any:
         return value
 
     def static_assert(self, cond: Any, msg: str = "") -> None:
-        if not isinstance(cond, Block) and not cond:
+        if not isinstance(cond, Tile) and not cond:
             raise KernelError(f"a static assertion fails: {msg}")
 
     def cast(
         self, input: Any, dtype: Any, fp_downcast_rounding: Any = None, bitcast: bool = False
-    ) -> Block:
+    ) -> Tile:
         block = self._machine.block(input)
         if dtype.is_ptr() and block.memory and kind_of(dtype.element_ty) == block.memory.kind:
             return block
@@ -133,7 +133,7 @@ class Language:
 
     to = cast
 
-    def where(self, condition: Any, x: Any, y: Any) -> Block:
+    def where(self, condition: Any, x: Any, y: Any) -> Tile:
         return self._machine.apply(
             "where", self._machine.cast(self.to_tensor(condition), "bool"), x, y
         )
@@ -141,29 +141,27 @@ class Language:
     def cdiv(self, x: Any, div: Any) -> Any:
         above = x + div - 1
         return (
-            self._machine.apply("quotient", above, div)
-            if isinstance(above, Block)
-            else above // div
+            self._machine.apply("quotient", above, div) if isinstance(above, Tile) else above // div
         )
 
-    def umulhi(self, x: Any, y: Any) -> Block:
+    def umulhi(self, x: Any, y: Any) -> Tile:
         high = lambda a, b: ((a.astype(np.uint64) * b.astype(np.uint64)) >> 32).astype(a.dtype)  # noqa: E731
         return self._machine.on_numbers("`umulhi`", high, *self.broadcast(x, y))
 
-    def broadcast(self, *values: Any) -> tuple[Block, ...]:
+    def broadcast(self, *values: Any) -> tuple[Tile, ...]:
         shape = common_shape([self._machine.block(each).shape for each in values])
         return tuple(self._machine.broadcast(each, shape) for each in values)
 
-    def broadcast_to(self, input: Any, *shape: Any) -> Block:
+    def broadcast_to(self, input: Any, *shape: Any) -> Tile:
         return self._machine.broadcast(input, _listed(shape))
 
-    def expand_dims(self, input: Any, axis: Any) -> Block:
+    def expand_dims(self, input: Any, axis: Any) -> Tile:
         block, axes = self._machine.block(input), _listed([axis])
         for each in sorted(_axis(n, len(block.shape) + len(axes)) for n in axes):
             block = self._machine.expanded(block, each)
         return block
 
-    def trans(self, input: Block, *dims: Any) -> Block:
+    def trans(self, input: Tile, *dims: Any) -> Tile:
         rank = len(input.shape)
         return self._machine.permuted(
             input, _listed(dims) or [*range(rank - 2), rank - 1, rank - 2]
@@ -171,7 +169,7 @@ class Language:
 
     permute = trans
 
-    def reshape(self, input: Block, *shape: Any, can_reorder: bool = False) -> Block:
+    def reshape(self, input: Tile, *shape: Any, can_reorder: bool = False) -> Tile:
         wanted = _listed(shape)
         if len(wanted) == len(input.shape) and all(map(lambda a, b: a is b, wanted, input.shape)):
             return input
@@ -179,43 +177,54 @@ class Language:
 
     view = reshape
 
-    def join(self, a: Any, b: Any) -> Block:
+    def join(self, a: Any, b: Any) -> Tile:
         return self._machine.on_numbers(
             "`join`", lambda *two: np.stack(two, -1), *self.broadcast(a, b)
         )
 
-    def cat(self, input: Block, other: Block, can_reorder: bool = False, dim: int = 0) -> Block:
+    def cat(self, input: Tile, other: Tile, can_reorder: bool = False, dim: int = 0) -> Tile:
         axis = _axis(dim, len(input.shape)) + 1
         return self._machine.on_numbers(
             "`cat`", lambda *two: np.concatenate(two, axis), input, other
         )
 
-    def split(self, a: Block) -> tuple[Block, ...]:
+    def split(self, a: Tile) -> tuple[Tile, ...]:
         return tuple(self._taken(a, position, len(a.shape) - 1) for position in (0, 1))
 
-    def _taken(self, block: Block, index: Any, axis: int) -> Block:
+    def _taken(self, block: Tile, index: Any, axis: int) -> Tile:
         return self._machine.on_numbers(
             "a part of a block", lambda a: a.take(index, axis + 1), block
         )
 
-    def _along(self, name: str, function: Any, block: Block, axis: int | None) -> Block:
+    def _along(self, name: str, function: Any, block: Tile, axis: int | None) -> Tile:
         position = _axis(-1 if axis is None else axis, len(block.shape)) + 1
         return self._machine.on_numbers(f"`{name}`", lambda a: function(a, position), block)
 
-    def flip(self, x: Block, dim: int | None = None) -> Block:
+    def flip(self, x: Tile, dim: int | None = None) -> Tile:
         return self._along("flip", np.flip, x, dim)
 
-    def sort(self, x: Block, dim: int | None = None, descending: bool = False) -> Block:
+    def _running(
+        self, name: str, input: Tile, axis: int = 0, reverse: bool = False, dtype: Any = None
+    ) -> Tile:
+        found = self._along(
+            name, getattr(np, name), self.flip(input, axis) if reverse else input, axis
+        )
+        return self.flip(found, axis) if reverse else found
+
+    cumsum = functools.partialmethod(_running, "cumsum")
+    cumprod = functools.partialmethod(_running, "cumprod")
+
+    def sort(self, x: Tile, dim: int | None = None, descending: bool = False) -> Tile:
         ordered = self._along("sort", np.sort, x, dim)
         return self.flip(ordered, dim) if descending else ordered
 
-    def gather(self, src: Block, index: Block, axis: int) -> Block:
+    def gather(self, src: Tile, index: Tile, axis: int) -> Tile:
         take = functools.partial(np.take_along_axis, axis=_axis(axis, len(src.shape)) + 1)
         return self._machine.on_numbers("`gather`", take, src, index)
 
     def _reduced(
-        self, fold: Callable[[Block, int], Block], block: Block, axis: int | None, keep: bool
-    ) -> Block:
+        self, fold: Callable[[Tile, int], Tile], block: Tile, axis: int | None, keep: bool
+    ) -> Tile:
         axes = range(len(block.shape)) if axis is None else [_axis(axis, len(block.shape))]
         for each in reversed(axes):
             block = fold(block, each)
@@ -223,12 +232,12 @@ class Language:
 
     def sum(
         self, input: Any, axis: int | None = None, keep_dims: bool = False, dtype: Any = None
-    ) -> Block:
+    ) -> Tile:
         block = self.cast(input, dtype) if dtype else self._machine.block(input)
         return self._reduced(functools.partial(self._machine.reduce, "sum"), block, axis, keep_dims)
 
     def _extreme(
-        self, op: str, input: Block, axis: int | None = None, return_indices: bool = False,
+        self, op: str, input: Tile, axis: int | None = None, return_indices: bool = False,
         return_indices_tie_break_left: bool = True, keep_dims: bool = False,
     ) -> Any:  # fmt: skip
         found = self._reduced(functools.partial(self._machine.reduce, op), input, axis, keep_dims)
@@ -241,18 +250,18 @@ class Language:
     min = functools.partialmethod(_extreme, "min")
 
     def argmax(
-        self, input: Block, axis: int, tie_break_left: bool = True, keep_dims: bool = False
+        self, input: Tile, axis: int, tie_break_left: bool = True, keep_dims: bool = False
     ) -> Any:
         return self._extreme("max", input, axis, True, keep_dims=keep_dims)[1]
 
     def argmin(
-        self, input: Block, axis: int, tie_break_left: bool = True, keep_dims: bool = False
+        self, input: Tile, axis: int, tie_break_left: bool = True, keep_dims: bool = False
     ) -> Any:
         return self._extreme("min", input, axis, True, keep_dims=keep_dims)[1]
 
     def _combined(
-        self, function: Any, left: Sequence[Block], right: Sequence[Block]
-    ) -> tuple[Block, ...]:
+        self, function: Any, left: Sequence[Tile], right: Sequence[Tile]
+    ) -> tuple[Tile, ...]:
         found = self._call(function, [*left, *right], {})
         return self.broadcast(*_listed([found]), left[0])[:-1]
 
@@ -287,7 +296,7 @@ class Language:
         blocks = tuple(self.flip(b, axis) if reverse else b for b in blocks)
         return blocks if isinstance(input, tuple) else blocks[0]
 
-    def dot(self, input: Block, other: Block, acc: Any = None, *_: Any, **__: Any) -> Block:
+    def dot(self, input: Tile, other: Tile, acc: Any = None, *_: Any, **__: Any) -> Tile:
         products = self.expand_dims(input, -1) * self.expand_dims(other, -3)
         total = self.sum(
             self._machine.cast(products, "float32") if products.is_float else products, -2
@@ -295,7 +304,7 @@ class Language:
         return total if acc is None else acc + total
 
     def make_block_ptr(
-        self, base: Block, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any
+        self, base: Tile, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any
     ) -> BlockPointer:
         parts = (
             tuple(map(self._machine.block, _listed([each]))) for each in (shape, strides, offsets)
@@ -306,7 +315,7 @@ class Language:
         pairs = zip(base.offsets, _listed([offsets]), strict=True)
         return base._replace(offsets=tuple(start + step for start, step in pairs))
 
-    def _addressed(self, pointer: Any, mask: Any, checked: Any, *values: Any) -> tuple[Block, ...]:
+    def _addressed(self, pointer: Any, mask: Any, checked: Any, *values: Any) -> tuple[Tile, ...]:
         """The pointer, the mask and the values, all of one shape."""
         live = self._machine.cast(self._machine.block(True if mask is None else mask), "bool")
         if isinstance(window := pointer, BlockPointer):
@@ -317,7 +326,7 @@ class Language:
                 pointer += index * window.strides[axis]
                 if axis in _listed([checked]):
                     live &= (index >= 0) & (index < window.shape[axis])
-        if not isinstance(pointer, Block) or pointer.memory is None:
+        if not isinstance(pointer, Tile) or pointer.memory is None:
             raise KernelError("an address is not a pointer")
         kind = pointer.memory.kind
         stored = (self._machine.cast(self._machine.block(each), kind) for each in values)
@@ -326,7 +335,7 @@ class Language:
     def load(
         self, pointer: Any, mask: Any = None, other: Any = None, boundary_check: Any = (),
         padding_option: str = "", *_: Any, **__: Any,
-    ) -> Block:  # fmt: skip
+    ) -> Tile:  # fmt: skip
         other = {"zero": 0, "nan": math.nan}.get(padding_option, other)
         at, live, *others = self._addressed(
             pointer, mask, boundary_check, *[other] * (other is not None)
@@ -347,10 +356,10 @@ class Language:
 
     def _atomic(
         self, op: str, pointer: Any, val: Any, mask: Any = None, *_: Any, **__: Any
-    ) -> Block:
+    ) -> Tile:
         return self._machine.atomic(op, *self._addressed(pointer, mask, (), val))
 
-    def atomic_cas(self, pointer: Any, cmp: Any, val: Any, *_: Any, **__: Any) -> Block:
+    def atomic_cas(self, pointer: Any, cmp: Any, val: Any, *_: Any, **__: Any) -> Tile:
         return self._machine.atomic(
             "compare and swap", *self._addressed(pointer, None, (), cmp, val)
         )

@@ -13,7 +13,7 @@ import torch
 import triton.language as tl
 from triton.runtime import Autotuner, Heuristics, KernelInterface
 
-from bngraph.frontends.kernels.machine import Block, KernelError, Machine
+from bngraph.frontends.kernels.machine import KernelError, Machine, Tile
 from bngraph.frontends.tracing.array import Symbolic
 from bngraph.frontends.tracing.sizes import Size
 from bngraph.frontends.tracing.torch_functions import TorchArray
@@ -27,7 +27,7 @@ _OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelCall:
     """One kernel with all its arguments settled."""
 
     kernel: Any
@@ -41,7 +41,7 @@ class Launch:
     # Why a card might take some other configuration than those listed.
     doubt: str = ""
 
-    def perform(self, run: Callable[["Launch"], None], *, tunes: bool) -> None:
+    def perform(self, run: Callable[["KernelCall"], None], *, tunes: bool) -> None:
         """If it `tunes`, the autotuner times it first, as at a first call."""
         if tunes and self.tuner:
             self.prepare()
@@ -52,7 +52,7 @@ class Launch:
         self.prepare()
         run(self)
 
-    def run(self, machine: Machine, pointer: Callable[[str, Any], Block]) -> None:
+    def run(self, machine: Machine, pointer: Callable[[str, Any], Tile]) -> None:
         parameters = inspect.signature(python_function(self.kernel)).parameters
 
         def given(name: str, value: Any, is_constant: bool) -> Any:
@@ -74,7 +74,7 @@ class Launch:
 
 def _launches(
     kernel: Any, grid: Any, given: Sequence[Any], named: Mapping[str, Any]
-) -> list[Launch]:
+) -> list[KernelCall]:
     """One for each configuration of the autotuner that the kernel can tell from the others."""
     signature = inspect.signature(python_function(kernel))
     by_position = dict(zip(signature.parameters, given, strict=False))
@@ -90,12 +90,12 @@ def _launches(
     lengths = tuple(grid(dict(bound.arguments)) if callable(grid) else grid)
     if not 1 <= len(lengths) <= 3:
         raise KernelError(f"a grid has 1 to 3 dimensions, not {len(lengths)}")
-    return [Launch(kernel, lengths, bound.arguments)]
+    return [KernelCall(kernel, lengths, bound.arguments)]
 
 
 def _tuned(
     tuner: Any, grid: Any, given: Sequence[Any], named: Mapping[str, Any]
-) -> Iterator[Launch]:
+) -> Iterator[KernelCall]:
     by_position, configs = _Watched(zip(tuner.arg_names, given, strict=False)), tuner.configs
     doubt = ""
     if len(configs) > 1 and tuner.early_config_prune:
@@ -150,7 +150,7 @@ class _Watched(dict[str, Any]):
 
 
 @contextlib.contextmanager
-def launching(run: Callable[[list[Launch]], None]) -> Iterator[None]:
+def launching(run: Callable[[list[KernelCall]], None]) -> Iterator[None]:
     """Hands each launch to `run`, as the alternatives among which the autotuner may choose."""
 
     def subscript(kernel: Any, grid: Any) -> Callable[..., None]:

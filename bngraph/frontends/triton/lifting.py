@@ -1,9 +1,10 @@
 """Follows a launcher's launches on symbolic tensors, for every configuration of the autotuner."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import sympy
@@ -22,7 +23,7 @@ from bngraph.frontends.tracing.sizes import Size, as_number, expression_of
 from bngraph.frontends.tracing.torch_functions import TorchArray
 from bngraph.frontends.tracing.watching import unwatched
 from bngraph.frontends.triton.dialect import python_function
-from bngraph.frontends.triton.launching import Launch, launching
+from bngraph.frontends.triton.launching import KernelCall, launching
 from bngraph.graph.node import Node
 
 MULTIPROCESSORS = sympy.Symbol("multiprocessors", integer=True, positive=True)
@@ -32,11 +33,17 @@ def _next_power_of_two(number: Any) -> Any:
     return as_number(PowerOfTwo(expression_of(number))) if number > 0 else 0
 
 
+class _Written(NamedTuple):
+    nodes: list[Node]
+    uses_half: bool
+    relied_on: set[Any]
+
+
 @dataclass
 class Lifting:
     """Most ways through a launcher make the same launches, so what each has written is kept."""
 
-    _written: dict[Any, tuple[list[Node], bool]] = field(default_factory=dict)
+    _written: dict[Any, list[_Written]] = field(default_factory=lambda: defaultdict(list))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -46,7 +53,7 @@ class Lifting:
         ):
             yield
 
-    def _launch(self, choices: list[Launch]) -> None:
+    def _launch(self, choices: list[KernelCall]) -> None:
         if choices[0].doubt:
             stop(choices[0].doubt)
         arrays = (
@@ -67,7 +74,7 @@ class Lifting:
                     f"{launch.configuration} gives another formula than {choices[0].configuration}"
                 )
 
-    def _lift(self, launch: Launch, buffers: list[Buffer]) -> None:
+    def _lift(self, launch: KernelCall, buffers: list[Buffer]) -> None:
         session = active()
         regions = {
             id(array): region_of(name, array)
@@ -85,22 +92,24 @@ class Lifting:
             return value.node if isinstance(value, Symbolic) else (type(value), value)
 
         def state() -> tuple[int, ...]:
-            return session.reliances, len(session.guards), len(session.facts), session.assumptions
+            return len(session.guards), len(session.facts), session.assumptions
 
         given = _flat([*launch.arguments.values(), launch.grid])
         key = python_function(launch.kernel), tuple(session.pinned.items()), *map(described, given)
-        if key in self._written:
-            nodes, uses_half = self._written[key]
-            session.uses_half |= uses_half
-            for buffer, node in zip(buffers, nodes, strict=True):
+        known = {*session.guards, *session.facts}
+        if earlier := next((e for e in self._written[key] if e.relied_on <= known), None):
+            session.uses_half |= earlier.uses_half
+            for buffer, node in zip(buffers, earlier.nodes, strict=True):
                 if node is not buffer.read(WHOLE):
                     buffer.write(WHOLE, node)
             return
-        before, used_half, session.uses_half = state(), session.uses_half, False
+        before, used_half = state(), session.uses_half
+        session.uses_half, session.relied_on = False, set()
         with unwatched():
             _run(launch, regions)
         if state() == before:
-            self._written[key] = [each.read(WHOLE) for each in buffers], session.uses_half
+            nodes = [each.read(WHOLE) for each in buffers]
+            self._written[key].append(_Written(nodes, session.uses_half, {*session.relied_on}))
         session.uses_half |= used_half
 
 
@@ -110,7 +119,9 @@ def _flat(values: Any) -> list[Any]:
     ]
 
 
-def _run(launch: Launch, regions: dict[int, Region], splits: dict[int, Any] | None = None) -> None:
+def _run(
+    launch: KernelCall, regions: dict[int, Region], splits: dict[int, Any] | None = None
+) -> None:
     """A kernel that divides a program id gets a second try, with that id taken as two."""
     before = {each.array.buffer: dict(each.array.buffer.cells) for each in regions.values()}
     lifter = Lifter(launch.grid, splits)
