@@ -20,8 +20,8 @@ from bngraph.frontends.kernels.session import PARTS, active, stop_at
 from bngraph.frontends.kernels.terms import (
     Fold,
     IndexTerm,
-    Positions,
     Read,
+    Whereabouts,
     content_of,
     iterators_in,
     leaf,
@@ -59,7 +59,7 @@ class Situation(NamedTuple):
 class _Access:
     action: Action
     region: Region
-    place: Positions
+    place: Whereabouts
     at: Situation
 
     def role_of(self, variable: Any) -> object:
@@ -79,7 +79,7 @@ class Accesses:
     _made: list[_Access] = field(default_factory=list)
     _used: set[int] = field(default_factory=set)
 
-    def _place(self, region: Region, address: Any, at: Situation) -> Positions:
+    def _place(self, region: Region, address: Any, at: Situation) -> Whereabouts:
         if (place := place_of(address, region.layout, at.facts)) is None:
             stop_at(at.site, f"it is not shown that each address is an element of {region.name}")
         return place
@@ -115,7 +115,7 @@ class Accesses:
         )
 
     def _increment(
-        self, region: Region, place: Positions, value: Node, at: Situation
+        self, region: Region, place: Whereabouts, value: Node, at: Situation
     ) -> Node | None:
         """What is added to a cell, if the value is that of the cell itself plus something."""
 
@@ -142,7 +142,7 @@ class Accesses:
             total = total + term if sign > 0 else total - term
         return total
 
-    def _written(self, access: _Access, place: Positions, value: Node) -> Node:
+    def _written(self, access: _Access, place: Whereabouts, value: Node) -> Node:
         """What a store leaves in each cell, or what an addition adds to it."""
         at, name, session = access.at, access.region.name, active()
         variables = (*at.programs, *at.loops, *at.lanes)

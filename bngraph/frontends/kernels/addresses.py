@@ -11,7 +11,7 @@ import sympy
 from bngraph.frontends.axes import Dim
 from bngraph.frontends.kernels.conditions import Facts, below, compare, equal
 from bngraph.frontends.kernels.session import active
-from bngraph.frontends.kernels.terms import Positions, iterators_in
+from bngraph.frontends.kernels.terms import Whereabouts, iterators_in
 from bngraph.frontends.tracing.quotients import Quotient, Remainder, exact_ratio
 from bngraph.frontends.tracing.sizes import extent
 
@@ -43,7 +43,7 @@ def _shares(address: Any, layout: AxisStrides) -> tuple[Any, ...] | None:
     return tuple(shares) if rest == 0 and all(each.is_integer for each in shares) else None
 
 
-def place_of(address: Any, layout: AxisStrides, facts: Facts) -> Positions | None:
+def place_of(address: Any, layout: AxisStrides, facts: Facts) -> Whereabouts | None:
     """The shortest runs within which the address stays; `None` if it may leave the array."""
     if (shares := _shares(address, layout)) is None:
         return None
@@ -58,7 +58,7 @@ def place_of(address: Any, layout: AxisStrides, facts: Facts) -> Positions | Non
     return None if run else _rejoined(tuple(place))
 
 
-def _rejoined(place: Positions) -> Positions:
+def _rejoined(place: Whereabouts) -> Whereabouts:
     """Positions that are the quotient and the remainder of one index count as that index."""
     for outer, inner in itertools.permutations(place, 2):
         index, length = outer[1].args if isinstance(outer[1], Quotient) else (None, None)
@@ -120,7 +120,7 @@ def digits_of(index: Any, facts: Facts) -> tuple[Digit, ...] | None:
     return next(fitting, None)
 
 
-def boxes(place: Positions, variables: Collection[Any]) -> Iterator[Facts]:
+def boxes(place: Whereabouts, variables: Collection[Any]) -> Iterator[Facts]:
     """Conditions on `variables` under which they meet each position of `place` exactly once."""
     used = [each for _, index in place for each in iterators_in(index)]
     if len(set(used)) == len(used):

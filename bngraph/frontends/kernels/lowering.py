@@ -14,9 +14,9 @@ from bngraph.frontends.kernels.session import active, stop_at
 from bngraph.frontends.kernels.terms import (
     Fold,
     IndexTerm,
-    Positions,
     Read,
     Unknown,
+    Whereabouts,
     content_of,
     free_iterators,
     iterators_in,
@@ -174,7 +174,7 @@ def _positions(term: Node) -> Iterator[tuple[Dim, Any]]:
             yield from _positions(content.body)
 
 
-def _place_of(fold: Fold) -> Positions:
+def _place_of(fold: Fold) -> Whereabouts:
     """The axes that a fold runs over, as its reads show them."""
     place, left = dict[Dim, Any](), set(fold.variables)
     for run, index in sorted(_positions(fold.body), key=lambda each: -len(each[0])):

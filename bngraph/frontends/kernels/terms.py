@@ -16,7 +16,7 @@ from bngraph.frontends.traces import Site
 from bngraph.graph.node import Node, input_node, substitute, walk
 
 # For each run of axes that lie one within the other, the position along it.
-Positions = tuple[tuple[Dim, Any], ...]
+Whereabouts = tuple[tuple[Dim, Any], ...]
 _MARK = "@"
 
 
@@ -45,7 +45,7 @@ class Read:
     """One element of what an array held when access number `access` read it."""
 
     array: Node
-    place: Positions
+    place: Whereabouts
     access: int
     site: Site | None
 
