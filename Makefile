@@ -3,9 +3,8 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-# The newest CUDA that the driver runs, 12 or 13; empty without a driver.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
-CUDA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),12,13))
+# The newest CUDA that the driver and the cards support, 12 or 13; empty without a card.
+CUDA := $(shell $(PYTHON) -I bngraph/backends/cuda/driver.py 2>/dev/null)
 
 # gpu-check installs nothing. It takes the project's environment if that has the test tools.
 CHECK_PYTHON ?= $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))

@@ -7,9 +7,14 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from bngraph.backends.cuda.planner.device import Device
+from bngraph.errors import BackendError
 from bngraph.schedule.arrays import Form, Storage
 
 __all__ = ["Form", "Gpu", "Kernel", "Library", "Source"]
+
+
+class LaunchRefused(BackendError):
+    """The device would not start a kernel. The call has overwritten nothing, and may be retried."""
 
 
 class Runner(Protocol):
@@ -85,12 +90,12 @@ class Library(Protocol):
     def stream(self) -> int:
         """The caller's current stream."""
 
-    def counters(self, count: int) -> int:
+    def counters(self, count: int, spare: int) -> int:
         """The address of at least `count` 32-bit words for barriers, for the next launch.
 
         No launch on another stream, or in another CUDA graph, shares them. They start as zeros.
         A kernel leaves the low 16 bits of each word zero again, whatever its grid, so the words
-        need no reset between launches.
+        need no reset between launches. `spare` is room for them, if the library has no more.
         """
 
     def to_numpy(self, array: Any) -> NDArray[Any]:

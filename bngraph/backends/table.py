@@ -1,13 +1,15 @@
 """The table of back ends, and the choice among those that can take a call."""
 
 import os
-import warnings
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import NamedTuple
 
+from bngraph.backends.fallback import Stepwise, Way
 from bngraph.backends.interface import Library, Runner
 from bngraph.backends.libraries.host import HostLibrary
+from bngraph.backends.libraries.on_card import CardLibrary
 from bngraph.backends.supplying import with_positions
 from bngraph.errors import BackendError, OptionError
 from bngraph.schedule.arrays import Call
@@ -17,6 +19,8 @@ class Backend(NamedTuple):
     takes: Callable[[Library], bool]
     # What makes a `Runner` from a call and a library. It is imported when it is first needed.
     maker: str
+    # Its own plainer ways, by name, which are tried before the next back end.
+    plainer: tuple[tuple[str, str], ...] = ()
 
 
 def _on_host(library: Library) -> bool:
@@ -25,7 +29,11 @@ def _on_host(library: Library) -> bool:
 
 # The first that takes an array is its default, and the others are its fallbacks, in order.
 TABLE = {
-    "cuda": Backend(lambda library: library.gpu is not None, "cuda.tuning:tuned_runner"),
+    "cuda": Backend(
+        lambda library: isinstance(library, CardLibrary) or library.gpu is not None,
+        "cuda.preparing:cuda_runner",
+        (("cuda with no grid barrier", "cuda.preparing:barrier_free_runner"),),
+    ),
     "cpu": Backend(_on_host, "cpu.runner:cpu_runner"),
     "numpy": Backend(_on_host, "numpy_backend:NumpyRunner"),
     "operations": Backend(
@@ -64,29 +72,22 @@ def backends_for(library: Library, chosen: str | None) -> list[str]:
     return able[able.index(chosen) :] if chosen and _checked(chosen) in able else able
 
 
-def _maker(name: str) -> Callable[[Call, Library], Runner]:
-    module, _, function = TABLE[name].maker.partition(":")
+def _make(maker: str, library: Library, call: Call) -> Runner:
+    module, _, function = maker.partition(":")
     try:
-        maker: Callable[..., Runner] = getattr(
-            import_module(f"bngraph.backends.{module}"), function
-        )
+        make = getattr(import_module(f"bngraph.backends.{module}"), function)
     except (ImportError, OSError) as error:
         raise BackendError(f"it cannot be loaded: {error}") from error
-    return maker
+    return with_positions(make(call, library), call, library)
 
 
 def prepare(call: Call, library: Library, chosen: str | None = None) -> Runner:
-    """With `BNGRAPH_STRICT=1`, a back end that cannot prepare the call is an error."""
-    name, *fallbacks = backends_for(library, chosen)
-    try:
-        return with_positions(_maker(name)(call, library), call, library)
-    except BackendError as error:
-        if not fallbacks or os.environ.get("BNGRAPH_STRICT", "0") not in ("", "0"):
-            raise
-        if name not in _warned:
-            _warned.add(name)
-            warnings.warn(f"bngraph runs on {fallbacks[0]}, not {name}: {error}", stacklevel=2)
-    return prepare(call, library, fallbacks[0])
-
-
-_warned: set[str] = set()
+    """With `BNGRAPH_STRICT=1`, a back end that cannot run the call is an error."""
+    ways = [
+        Way(name, partial(_make, maker, library))
+        for backend in backends_for(library, chosen)
+        for name, maker in ((backend, TABLE[backend].maker), *TABLE[backend].plainer)
+    ]
+    stepwise = Stepwise(call, ways)
+    # Only a card refuses a call that it has prepared.
+    return stepwise if isinstance(library, CardLibrary) else stepwise.current[1]

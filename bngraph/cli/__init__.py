@@ -11,6 +11,7 @@ import typer
 from bngraph.cli.audit_command import audit
 from bngraph.cli.bench_command import bench
 from bngraph.cli.derive_command import derive
+from bngraph.cli.doctor_command import doctor
 from bngraph.cli.emit_command import emit
 from bngraph.cli.plan_command import plan
 from bngraph.cli.rules_command import rules
@@ -53,6 +54,7 @@ app.command()(emit)
 app.command()(verify)
 app.command()(audit)
 app.command()(bench)
+app.command()(doctor)
 
 
 def main(arguments: list[str] | None = None) -> None:

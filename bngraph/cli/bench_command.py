@@ -97,6 +97,7 @@ def bench(
     lengths = [read_shape(each) for each in shapes or ()]
     _require("torch", "the benchmark's peers and references are PyTorch's")
 
+    from bngraph.backends.fallback import strictly
     from bngraph.backends.table import use_backend
     from bngraph.bench.selection import CaseSelection
     from bngraph.bench.session import run_cases, run_model, why_no_card
@@ -107,7 +108,7 @@ def bench(
     chosen_backend = use_backend.chosen if backend is Timed.auto else str(backend)
     selection = CaseSelection(not no_gpu, quick, dtypes or ())
     if model:
-        with use_backend(chosen_backend):
+        with use_backend(chosen_backend), strictly():
             record, paragraphs = run_model(model, selection, layout, batch)
         _deliver(record, paragraphs, as_json, output)
         return
@@ -118,7 +119,7 @@ def bench(
     running = selection.peers(peers or (), of_one_rule=chosen is not None)
     if no_gpu:
         print(f"No GPU: {no_gpu}.\nTiming on the CPU.", file=sys.stderr)
-    with use_backend(chosen_backend):
+    with use_backend(chosen_backend), strictly():
         report = run_cases(cases, running, no_gpu)
     _deliver(report.as_json(), report.paragraphs(), as_json, output)
     if plot:

@@ -69,7 +69,7 @@ def plan(
     from bngraph.cli import plan_report
     from bngraph.cli.plan_picture import draw
     from bngraph.op import Op
-    from bngraph.schedule.dry_run import input_forms, plan_passes
+    from bngraph.schedule.dry_run import model_forms, plan_passes
     from bngraph.schedule.setting import Setting
     from bngraph.support.files import replacing
 
@@ -79,7 +79,7 @@ def plan(
     loaded = load_rule(rule)
     op = Op(loaded, read_options(loaded, mode, assignments, layout))
     shapes = {op.trace.signature.first.name: read_shape(shape)}
-    forms = input_forms(op.trace, op.options, shapes, float_dtype(dtype, "--dtype"))
+    forms = model_forms(op.trace, op.options, shapes, float_dtype(dtype, "--dtype"))
     setting = Setting(op.trace, op.options, forms)
     asked = None if wrt is None else wrt.replace(",", " ").split()
     plans = plan_passes(setting, planner, op._wanted(setting, asked))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from bngraph.graph.patterns import Pattern, is_run
@@ -68,6 +68,13 @@ class Call:
     packable: frozenset[str] = frozenset()
     # The axes that the rule takes apart, for a back end that gains by doing the same.
     short_axes: tuple[str, ...] = ()
+
+    def unpacked(self) -> "Call":
+        return replace(self, storage={n: replace(a, packing=1) for n, a in self.storage.items()})
+
+    def packed_as(self, packed: Mapping[str, Storage]) -> "Call":
+        """For a runner that takes over from another, and must store the same results as bits."""
+        return replace(self, storage={**self.storage, **packed}, packable=frozenset())
 
 
 def dims_of(axes: Sequence[str], lengths: Lengths) -> list[StridedDim]:

@@ -31,6 +31,19 @@ def input_forms(
     }
 
 
+def model_forms(
+    trace: Trace, options: Options, shapes: Mapping[str, Shape], dtype: str
+) -> dict[str, Form]:
+    """As in a model: only layers with state keep float32 parameters beside 16-bit data."""
+    forms, declared = input_forms(trace, options, shapes, dtype), trace.signature.inputs
+    if any(each.role == "state" for each in declared.values()):
+        return forms
+    return {
+        name: form._replace(dtype=dtype) if declared[name].role == "param" else form
+        for name, form in forms.items()
+    }
+
+
 def plan_passes(
     setting: Setting, planner: Callable[[Call], _Plan], wrt: tuple[str, ...] | None = None
 ) -> tuple[_Plan, _Plan]:

@@ -22,12 +22,16 @@ def run(
     lengths: tuple[int, ...] = (),
     group: str | None = None,
     counter: Tensor | None = None,
+    optional: bool = False,
 ) -> Sequence[Tensor]:
-    """Returns the outputs. State is updated in place, and `counter` advances with it."""
+    """Returns the outputs. State is updated in place, and `counter` advances with it.
+
+    An `optional` call has a layer of PyTorch's to turn to, and is refused if kernels have failed.
+    """
     if torch.compiler.is_dynamo_compiling():
         outputs: Sequence[Tensor] = _run_in_graph(mode.key, arguments, lengths, group, counter)
         return outputs
-    return _run(mode, arguments, lengths, group, counter)
+    return _run(mode, arguments, lengths, group, counter, optional)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -43,13 +47,14 @@ def _run(
     lengths: tuple[int, ...],
     group: str | None,
     counter: Tensor | None,
+    optional: bool = False,
 ) -> Sequence[Tensor]:
     if mode.state_slots and may_be_checkpointed():
         arguments, counter = _under_checkpoint(mode, list(arguments), counter)
     watched = eager.transformed() or _traced()
     given = None if watched else describe(zip(mode.names, arguments, strict=True))
     if given:
-        outputs = eager.call(mode, given, lengths, group)
+        outputs = eager.call(mode, given, lengths, group, optional)
         if counter is not None:
             counter.add_(1)
         return outputs

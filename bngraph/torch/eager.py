@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from bngraph.errors import ArrayError
 from bngraph.support.memo import remember
 from bngraph.torch.collectives import ranks_of
 from bngraph.torch.modes import Mode
@@ -19,7 +20,11 @@ def transformed() -> bool:
 
 
 def call(
-    mode: Mode, given: Described, lengths: tuple[int, ...], group: str | None
+    mode: Mode,
+    given: Described,
+    lengths: tuple[int, ...],
+    group: str | None,
+    optional: bool = False,
 ) -> Sequence[Tensor]:
     values, addresses, described = given
     ranks, saving = None if group is None else ranks_of(group), torch.is_grad_enabled()
@@ -27,6 +32,8 @@ def call(
     forward: PreparedForward = mode.prepared.get(key) or remember(
         mode.prepared, key, PreparedForward(mode, given, lengths, ranks, saving=saving)
     )
+    if optional and forward.lacks_kernels:
+        raise ArrayError("its card runs no kernel for this call")
     if forward.wrt:
         return _apply((forward, values, addresses), *map(values.get, forward.wrt))
     values = forward(values, addresses)

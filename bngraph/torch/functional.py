@@ -38,7 +38,8 @@ def _attempt(
     mode: Mode, input: Tensor, *rest: Any, lengths: tuple[int, ...] = (), then: Node | None = None
 ) -> Tensor | None:
     try:
-        return run(followed_by(mode, then) if then else mode, (laid_out(input), *rest), lengths)[0]
+        mode = followed_by(mode, then) if then else mode
+        return run(mode, (laid_out(input), *rest), lengths, optional=True)[0]
     except (ArrayError, OptionError, ShapeError):
         return None
 

@@ -59,7 +59,7 @@ def normalize(layer: _BatchNorm, input: Tensor, then: Node | None = None, *resid
         x = laid_out(autocast("batch_norm", input))
         arguments = (x, *tensors, *residual, layer.eps, _momentum(layer.momentum, counter))
         try:
-            return run(mode, arguments, (), group, counter)[0]
+            return run(mode, arguments, (), group, counter, optional=group is None)[0]
         except (ArrayError, OptionError, ShapeError):
             if group is not None:
                 raise

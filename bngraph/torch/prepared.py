@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from bngraph.backends.fallback import Stepwise
 from bngraph.backends.interface import Library, Runner
 from bngraph.backends.libraries.pytorch import layer_library
 from bngraph.backends.operations.runner import form_of
@@ -184,6 +185,11 @@ class PreparedForward:
         self.saving = saving if pure else bool(self.wrt)
         library = layer_library(case.device)
         self.ready = case.forward(library, forms, addresses, saving=self.saving, pure=pure)
+        # Settled here, so that a checkpoint's second forward saves what its first one did.
+        runner = self.ready.runner
+        self.lacks_kernels = (
+            isinstance(runner, Stepwise) and len(runner.ways) > 1 and runner.way == "operations"
+        )
 
     def __call__(self, values: dict[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
         """Returns `values` with the results added."""

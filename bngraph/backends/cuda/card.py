@@ -1,6 +1,7 @@
 """A real GPU, driven through CuPy's bindings to the CUDA driver and runtime."""
 
 import ctypes
+import hashlib
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,8 +9,10 @@ from functools import cache
 from typing import Any
 
 from bngraph.backends.cuda.counters import Counters
+from bngraph.backends.cuda.driver import OLDEST_FOR_CUDA_13
+from bngraph.backends.cuda.nvrtc import Nvrtc, find_nvrtc
 from bngraph.backends.cuda.planner.device import Device
-from bngraph.backends.interface import Kernel, Source
+from bngraph.backends.interface import Kernel, LaunchRefused, Source
 from bngraph.errors import BackendError
 
 _ALREADY_CURRENT = nullcontext()
@@ -53,7 +56,6 @@ class Card:
         self.driver, self.runtime = cuda.driver, cuda.runtime
         self._kernels: dict[Source, CardKernel] = {}
         self._loading = threading.Lock()
-        self.counters = Counters(self.runtime)
         with cuda_errors(f"open device {index}"):
             previous = self.driver.ctxGetCurrent()
             self.runtime.setDevice(index)
@@ -61,6 +63,8 @@ class Card:
             if previous:
                 self.driver.ctxSetCurrent(previous)
             self.device = _describe(self.runtime, index)
+            with self.activate():
+                self.counters = Counters(self.runtime, self.device.sm_count)
 
     def activate(self) -> AbstractContextManager[object]:
         """A new thread, such as autograd's, has no context until it is given one."""
@@ -75,15 +79,16 @@ class Card:
         finally:
             self.driver.ctxSetCurrent(previous)
 
-    def load(self, sources: Sequence[Source]) -> list[Kernel]:
-        from bngraph.backends.cuda.nvrtc import find_nvrtc
+    def compiler(self) -> Nvrtc:
+        """The driver runs CuPy's release of CUDA, and so the cubins of that or an older one."""
+        recent = self.device.arch >= OLDEST_FOR_CUDA_13
+        return find_nvrtc(self.runtime.runtimeGetVersion() // 1000 if recent else 12)
 
+    def load(self, sources: Sequence[Source]) -> list[Kernel]:
         with self._loading:
             missing = [source for source in dict.fromkeys(sources) if source not in self._kernels]
             if missing:
-                # The driver runs CuPy's release of CUDA, so it loads that release's cubins too.
-                compiler = find_nvrtc(self.runtime.runtimeGetVersion() // 1000)
-                images = compiler.cached_images(missing, self.device.arch)
+                images = self.compiler().cached_images(missing, self.device.arch)
                 for source, image in zip(missing, images, strict=True):
                     self._kernels[source] = CardKernel(self, source.name, image)
             return [self._kernels[source] for source in sources]
@@ -94,6 +99,7 @@ class CardKernel:
 
     def __init__(self, card: Card, name: str, image: bytes) -> None:
         self._card, self._name = card, name
+        self.digest = hashlib.sha256(image).hexdigest()
         driver = self._driver = card.driver
         self._resident: dict[tuple[int, int], int] = {}
         with cuda_errors(f"load {name}"), card.activate():
@@ -148,7 +154,7 @@ class CardKernel:
                     self._function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, table, 0
                 )
         except (RuntimeError, OverflowError) as error:
-            raise BackendError(
+            raise LaunchRefused(
                 f"CUDA failed to launch {self._name} as {blocks} blocks of {threads} threads with "
                 f"{shared_bytes} bytes of shared memory: {error}"
             ) from None

@@ -4,76 +4,83 @@ Launches on one stream run in turn, so they share their words. A captured graph 
 on any stream, beside eager work or another graph, so each stream of each capture has words of its
 own, zeroed by one node at the start of the graph.
 
-The words come straight from the runtime and are never freed: nothing says when a graph dies, and
-a framework's allocator would put them in a graph's private pool, or hand them out again.
+The words come from one pool, reserved when the card opens, and never return to it: nothing says
+when a graph dies. Once the pool is used up, each call zeroes words in its own workspace.
 """
 
 import ctypes
-import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from bngraph.errors import BackendError
+from bngraph.backends.cuda.driver import call_driver
+from bngraph.backends.interface import LaunchRefused
 
-_PER_THREAD_STREAM = 2  # one handle, which names a different stream on each thread
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _RELAXED_CAPTURE = 2
-_FEWEST_WORDS = 1 << 12
+_FEWEST_WORDS, _POOL_WORDS_PER_SM = 1 << 10, 1 << 13
 
 
 class Counters:
-    def __init__(self, runtime: Any) -> None:
-        self._runtime = runtime
-        self._words: dict[tuple[int, int | None], tuple[int, int]] = {}
-        self._of_thread = threading.local()
+    """The device's context must be current, here and in each call."""
 
-    def address(self, count: int, stream: int) -> int:
-        """The device's context must be current."""
+    def __init__(self, runtime: Any, sm_count: int) -> None:
+        self._runtime, self._lock = runtime, threading.Lock()
+        self._words: dict[object, tuple[int, int]] = {}
+        self._next = self._end = 0
+        size = 4 * _POOL_WORDS_PER_SM * sm_count
+        with suppress(RuntimeError), _allocation_allowed():
+            self._next = runtime.malloc(size)
+            self._end = self._next + size
+
+    def address(self, count: int, stream: int, spare: int) -> int:
         try:
-            # The default stream cannot be captured, and to ask about it would end a capture.
-            capturing = stream > 1 and self._runtime.streamIsCapturing(stream)
-            key = (stream, _capture_id(stream) if capturing else None)
-            words = self._words
-            if stream == _PER_THREAD_STREAM:
-                words = vars(self._of_thread).setdefault("words", {})
-            address, capacity = words.get(key, (0, -1))
+            key = self._sequence(stream)
+            address, capacity = self._words.get(key, (0, -1))
             if capacity < count:
                 capacity = max(count, 2 * capacity, _FEWEST_WORDS)
-                with _allocation_allowed():
-                    address = self._runtime.malloc(4 * capacity)
-                self._runtime.memsetAsync(address, 0, 4 * capacity, stream)
-                words[key] = address, capacity
+                if address := self._take(4 * capacity):
+                    self._runtime.memsetAsync(address, 0, 4 * capacity, stream)
+                    self._words[key] = address, capacity
+                else:
+                    self._runtime.memsetAsync(address := spare, 0, 4 * count, stream)
         except RuntimeError as error:
-            raise BackendError(f"CUDA failed to allocate barrier counters: {error}") from None
+            raise LaunchRefused(f"CUDA failed to set up barrier counters: {error}") from None
         return address
 
+    def _take(self, size: int) -> int:
+        with self._lock:
+            if self._next + size > self._end:
+                return 0
+            self._next += size
+            return self._next - size
 
-@cache
-def cuda_driver() -> ctypes.CDLL:
-    """For the two calls that CuPy does not bind."""
-    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    def _sequence(self, stream: int) -> object:
+        """Equal for launches that run in turn."""
+        if stream <= _LEGACY_STREAM:
+            return None
+        handle, identity = ctypes.c_void_p(stream), ctypes.c_uint64()
+        if not is_capturing(self._runtime, stream):
+            # A handle may be given out again while the work of a destroyed stream still runs.
+            call_driver("cuStreamGetId", handle, ctypes.byref(identity))
+            return identity.value
+        results = (ctypes.byref(ctypes.c_int()), ctypes.byref(identity), None, None, None)
+        call_driver("cuStreamGetCaptureInfo_v2", handle, *results)
+        return identity.value, stream, stream == _PER_THREAD_STREAM and threading.get_ident()
 
 
-def _call(function: str, *arguments: object) -> None:
-    if status := getattr(cuda_driver(), function)(*arguments):
-        raise RuntimeError(f"{function} returned error {status}")
-
-
-def _capture_id(stream: int) -> int:
-    status, identity = ctypes.c_int(), ctypes.c_uint64()
-    results = (ctypes.byref(status), ctypes.byref(identity), None, None, None)
-    _call("cuStreamGetCaptureInfo_v2", ctypes.c_void_p(stream), *results)
-    return identity.value
+def is_capturing(runtime: Any, stream: int) -> bool:
+    """The default stream cannot be captured, and to ask about it would end a capture."""
+    return stream > _LEGACY_STREAM and bool(runtime.streamIsCapturing(stream))
 
 
 @contextmanager
 def _allocation_allowed() -> Iterator[None]:
     """A capture, even another thread's, forbids `cudaMalloc` to a thread that is not relaxed."""
     mode = ctypes.c_int(_RELAXED_CAPTURE)
-    _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    call_driver("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
     try:
         yield
     finally:
-        _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+        call_driver("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))

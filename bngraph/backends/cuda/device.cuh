@@ -128,15 +128,26 @@ __device__ __forceinline__ T shuffle_xor(T value, int mask) {
 }
 
 __device__ __forceinline__ unsigned add_to_counter(unsigned* counter, unsigned amount) {
+#if __CUDA_ARCH__ >= 700
   unsigned before;
   asm volatile("atom.add.acq_rel.gpu.u32 %0, [%1], %2;"
                : "=r"(before) : "l"(counter), "r"(amount) : "memory");
+#else
+  __threadfence();
+  const unsigned before = atomicAdd(counter, amount);
+  __threadfence();
+#endif
   return before;
 }
 
 __device__ __forceinline__ unsigned read_counter(const unsigned* counter) {
+#if __CUDA_ARCH__ >= 700
   unsigned seen;
   asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+#else
+  const unsigned seen = *static_cast<const volatile unsigned*>(counter);
+  __threadfence();
+#endif
   return seen;
 }
 
@@ -147,13 +158,21 @@ __device__ __forceinline__ unsigned read_counter(const unsigned* counter) {
 //
 // Their arrivals add up to exactly one ROUND, so the counter's high half changes when the last
 // comes, and its low half is zero again. It therefore needs no reset, and serves any group next.
+//
+// Each poll is a round trip to L2, so PATIENCE of them take some seconds, and then the kernel traps.
+// Unlike a clock, their count stands still while the kernel is preempted.
+template <unsigned PATIENCE = 1u << 25>
 __device__ __forceinline__ void meet(unsigned* counter, unsigned parties) {
   constexpr unsigned ROUND = 1u << 16;
   __syncthreads();
   if (threadIdx.x == 0) {
     const unsigned share = blockIdx.x % parties ? 1 : ROUND - (parties - 1);
     const unsigned before = add_to_counter(counter, share);
-    for (unsigned seen = before + share; (seen ^ before) < ROUND;) seen = read_counter(counter);
+#pragma unroll 1
+    for (unsigned seen = before + share, polls = 0; (seen ^ before) < ROUND; ++polls) {
+      if (polls == PATIENCE) __trap();
+      seen = read_counter(counter);
+    }
   }
   __syncthreads();
 }

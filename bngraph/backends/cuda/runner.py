@@ -6,10 +6,12 @@ from typing import Any
 
 from bngraph.backends.cuda.arguments import COUNTERS
 from bngraph.backends.cuda.kernel_source import KernelSource, kernel_source
+from bngraph.backends.cuda.planner.device import Device
 from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.plan import Plan, plan_call
 from bngraph.backends.cuda.planner.tiling import ceil_to
-from bngraph.backends.interface import Gpu, Kernel, Library
+from bngraph.backends.interface import Gpu, Kernel, LaunchRefused, Library
+from bngraph.errors import BackendError
 from bngraph.schedule.arrays import Call, contiguous
 
 _COUNTER_STRIDE = 32  # as in fold.cuh
@@ -23,6 +25,7 @@ class _Step:
         tiling = launch.tiling
         self.kernel, self.packing, self.barrier = kernel, source.packing, tiling.barrier
         self.grid = tiling.blocks, tiling.shape.threads, tiling.shared_bytes
+        self.name = source.name
         self.pack = source.packing.head.pack
         self.counters = tiling.blocks // tiling.parts * _COUNTER_STRIDE if tiling.barrier else 0
 
@@ -42,19 +45,21 @@ class _Step:
 class KernelRunner:
     """All kernels are compiled, and all memory is taken, before the first launch of a call."""
 
-    def __init__(self, call: Call, library: Library, gpu: Gpu, plan: Plan | None = None) -> None:
+    def __init__(
+        self, call: Call, library: Library, gpu: Gpu, device: Device, plan: Plan | None = None
+    ) -> None:
         self.library = library
         with library.activate():
-            self._load(plan or plan_call(call, gpu.device), gpu)
+            self._load(plan or plan_call(call, device), gpu)
             if not all(step.fits() for step in self.steps):
-                # The device holds fewer blocks than its description says, as it can when shared.
-                self._load(plan_call(call, replace(gpu.device, cooperative=False)), gpu)
+                # The device holds fewer blocks than its description says.
+                self._load(plan_call(call, replace(device, cooperative=False)), gpu)
         self.packed = self.plan.packed
         bits = {name: contiguous([self.plan.nbytes(name)], "uint8") for name in self.packed}
         self.forms = {**call.forms, **bits}
         self.counters = max((step.counters for step in self.steps), default=0)
         self.offsets, end = {}, 0
-        for name, nbytes in self.plan.workspace().items():
+        for name, nbytes in (self.plan.workspace() | {COUNTERS: 4 * self.counters}).items():
             self.offsets[name], end = end, ceil_to(end + nbytes, _WORKSPACE_ALIGNMENT)
         self.workspace = contiguous([end], "uint8") if end else None
         # A kernel takes pointers that only other tilings of it use.
@@ -80,8 +85,22 @@ class KernelRunner:
                 for name, offset in self.offsets.items():
                     located[name] = start + offset
             if self.counters:
-                located[COUNTERS] = library.counters(self.counters)
+                located[COUNTERS] = library.counters(self.counters, located[COUNTERS])
             stream = library.stream()
-            for step in self.steps:
-                step.launch(located, given, stream)
+            try:
+                for step in self.steps:
+                    step.launch(located, given, stream)
+            except LaunchRefused as refusal:
+                if self._overwrites_before(step):
+                    raise BackendError(f"{refusal}, after an array was updated in place") from None
+                raise
         return results
+
+    def _overwrites_before(self, step: _Step) -> bool:
+        """If so, a second try would update state twice."""
+        return any(
+            store.name in self.plan.call.program.given
+            for launch in self.plan.launches[: self.steps.index(step)]
+            for store in launch.cell_stores + launch.group.element_stores
+            if store in launch.cell_stores or store.level in launch.sweeps
+        )

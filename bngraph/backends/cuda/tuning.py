@@ -1,4 +1,4 @@
-"""Optional autotuning: times the cost model's best few plans on the card, and remembers the winner.
+"""Optional autotuning: times the best plan of each family on the card, and remembers the winner.
 
 It runs on scratch arrays, so the caller's state is never touched, and never during a capture.
 """
@@ -12,17 +12,15 @@ from typing import Any
 
 from bngraph.backends.cuda.card import cuda_errors
 from bngraph.backends.cuda.kernel_source import kernel_source
-from bngraph.backends.cuda.planner.plan import Plan, ranked_plans
+from bngraph.backends.cuda.planner.device import Device
+from bngraph.backends.cuda.planner.plan import Plan, family_plans
 from bngraph.backends.cuda.planner.tiling import ceil_to
 from bngraph.backends.cuda.runner import KernelRunner
-from bngraph.backends.interface import Library, Runner
 from bngraph.backends.libraries.on_card import CardLibrary
-from bngraph.backends.supplying import on_slices
 from bngraph.errors import BackendError
 from bngraph.schedule.arrays import VECTOR_BYTES, Call, contiguous
 from bngraph.support.cache import DiskCache, cache_key
 
-_CANDIDATES = 6
 _REPEATS = 5
 # Another plan must win by more than the noise of such a short measurement.
 _MARGIN = 0.97
@@ -31,26 +29,16 @@ _FILLER = 0x3C
 _FLUSHES = 8
 
 
-def tuned_runner(call: Call, library: Library) -> Runner:
-    def make(each: Call) -> Runner:
-        assert library.gpu is not None
-        return KernelRunner(each, library, library.gpu, tuned_plan(each, library))
-
-    return on_slices(make, call, library)
-
-
-def tuned_plan(call: Call, library: Library) -> Plan | None:
+def tuned_plan(call: Call, library: CardLibrary, device: Device) -> Plan | None:
     """`None` leaves the choice to the cost model."""
-    if os.environ.get("BNGRAPH_AUTOTUNE", "0") in ("", "0") or not isinstance(library, CardLibrary):
+    if os.environ.get("BNGRAPH_AUTOTUNE", "0") in ("", "0"):
         return None
-    device, disk = library.gpu.device, DiskCache("tuning")
-    plans = ranked_plans(call, device, _CANDIDATES)
+    plans, disk = family_plans(call, device), DiskCache("tuning")
     key = cache_key(device, [_identity(plan) for plan in plans])
     if remembered := disk.read(key):
         return plans[remembered[0]]
     with library.activate(), cuda_errors("tune a kernel"):
-        stream = library.stream()
-        if len(plans) == 1 or (stream > 1 and library.gpu.runtime.streamIsCapturing(stream)):
+        if len(plans) == 1 or library.capturing():
             return plans[0]
         try:
             times = _milliseconds(call, plans, library)
@@ -70,7 +58,7 @@ def _identity(plan: Plan) -> list[object]:
 
 def _milliseconds(call: Call, plans: list[Plan], library: CardLibrary) -> list[float]:
     runtime, stream = library.gpu.runtime, library.stream()
-    runners = [KernelRunner(call, library, library.gpu, plan) for plan in plans]
+    runners = [KernelRunner(call, library, library.gpu, plan.device, plan) for plan in plans]
     held, addresses = _scratch(call, library)
     flushed = 2 * library.gpu.device.l2_bytes
     held.append(library.empty(contiguous([flushed], "uint8")))

@@ -113,7 +113,7 @@ class Emulator:
     def stream(self) -> int:
         return 0
 
-    def counters(self, count: int) -> int:
+    def counters(self, count: int, spare: int) -> int:
         if not self._counters or self._counters[-1].size < 4 * count:
             self._counters.append(Allocation(4 * count, 0))
             np.asarray(self._counters[-1]).fill(0)

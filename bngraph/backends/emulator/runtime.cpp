@@ -179,6 +179,8 @@ unsigned read_counter(const unsigned* counter) {
   return *counter;
 }
 
+void trap() { fail("it trapped, as a barrier does when it has waited too long"); }
+
 float from_half(unsigned short bits) {
   const unsigned exponent = bits >> 10 & 31, fraction = bits & 1023;
   float size = fraction * 0x1p-24f;
@@ -201,7 +203,7 @@ unsigned short to_half(float value) {
 }
 
 Runtime runtime = {{}, {}, {}, {}, nullptr, load, store, park, wait_parked, sync_threads,
-                   shuffle_xor, add_to_counter, read_counter, from_half, to_half};
+                   shuffle_xor, add_to_counter, read_counter, from_half, to_half, trap};
 
 // ---- The scheduler
 

@@ -18,6 +18,7 @@ struct Runtime {
   unsigned (*read_counter)(const unsigned* counter);
   float (*from_half)(unsigned short bits);
   unsigned short (*to_half)(float value);
+  void (*trap)();
 };
 
 // What a compiled library exports for each kernel. The last two are its __launch_bounds__.

@@ -78,7 +78,7 @@ def _emulated_h100() -> Library:
 def gpu_available() -> bool:
     """Whether CuPy is installed and sees a card."""
     from bngraph.backends.cuda.card import cupy_cuda
-    from bngraph.backends.cuda.counters import cuda_driver
+    from bngraph.backends.cuda.driver import cuda_driver
 
     try:
         cuda_driver()  # a missing driver shows at once, where importing CuPy takes a second

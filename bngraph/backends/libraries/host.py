@@ -34,7 +34,7 @@ class HostLibrary(ABC):
     def stream(self) -> int:
         return 0
 
-    def counters(self, count: int) -> int:
+    def counters(self, count: int, spare: int) -> int:
         raise BackendError("host arrays run no kernels, so they have no barrier counters")
 
 

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bngraph.backends.cuda.card import card, cuda_errors
+from bngraph.backends.cuda.card import Card, card, cuda_errors
+from bngraph.backends.cuda.counters import is_capturing
 from bngraph.backends.interface import Form
 from bngraph.backends.libraries.host import NUMPY
 from bngraph.backends.libraries.strided import ALIGNMENT, extent, laid_over
@@ -17,7 +19,11 @@ class CardLibrary(ABC):
     def __init__(self, framework: str, index: int) -> None:
         self.name = f"{framework} on cuda:{index}"
         self.index = index
-        self.gpu = card(index)
+
+    @cached_property
+    def gpu(self) -> Card:
+        """Opened on first use, so that without CuPy a call can still go to another back end."""
+        return card(self.index)
 
     @abstractmethod
     def form(self, array: Any) -> Form: ...
@@ -41,9 +47,13 @@ class CardLibrary(ABC):
     def activate(self) -> AbstractContextManager[object]:
         return self.gpu.activate()
 
-    def counters(self, count: int) -> int:
+    def counters(self, count: int, spare: int) -> int:
         with self.gpu.activate():
-            return self.gpu.counters.address(count, self.stream())
+            return self.gpu.counters.address(count, self.stream(), spare)
+
+    def capturing(self) -> bool:
+        with cuda_errors("ask about a stream"), self.activate():
+            return is_capturing(self.gpu.runtime, self.stream())
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         form = self.form(array)

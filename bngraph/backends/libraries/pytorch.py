@@ -12,7 +12,7 @@ from bngraph.backends.interface import Form, Library
 from bngraph.backends.libraries.host import NUMPY, HostLibrary
 from bngraph.backends.libraries.on_card import CardLibrary
 from bngraph.backends.libraries.strided import numpy_dtype, out_of_memory, repeats_elements
-from bngraph.errors import ArrayError
+from bngraph.errors import ArrayError, BackendError
 
 _NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -145,6 +145,12 @@ class _LayerAllocator(TorchCudaLibrary):
 
     def address(self, array: torch.Tensor) -> int:
         return array.data_ptr()
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        try:
+            return super().from_numpy(array)
+        except BackendError:  # PyTorch's operations need no CuPy
+            return TORCH_CPU.from_numpy(array).to(self.device)
 
 
 class _OtherDevice(TensorLibrary):

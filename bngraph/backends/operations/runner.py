@@ -32,12 +32,22 @@ def view_of(storage: Storage, space: Space) -> tuple[list[int], list[int]]:
     return space.shape(axes), [storage.strides.get(dim, 0) for dim in space.dims]
 
 
+def _bit_numbers(packing: int, beside: Tensor) -> Tensor:
+    return torch.arange(packing, dtype=torch.uint8, device=beside.device)
+
+
+def _as_bits(mask: Tensor, packing: int) -> Tensor:
+    """As the kernels store a mask, where these operations take over from them."""
+    rows = mask.as_strided((mask.numel() // packing, packing), (packing, 1))
+    return (rows.to(torch.uint8) << _bit_numbers(packing, mask)).sum(1, dtype=torch.uint8)
+
+
 class OperationsRunner:
     """A call as PyTorch operations, outside autograd."""
 
     def __init__(self, call: Call, library: TensorLibrary) -> None:
         self.call, self.device = call, library.device
-        self.packed: dict[str, Storage] = {}
+        self.packed = {n: call.storage[n] for n in call.forms if call.storage[n].packing > 1}
         self.space = Space(call.lengths, call.dtype, self.device)
         self.views = {name: view_of(each, self.space) for name, each in call.storage.items()}
         program = call.program
@@ -67,6 +77,8 @@ class OperationsRunner:
                 results[name] = self._stored(name, value)
             else:
                 overwrites.append((name, value if name in self.new else self._copied(value)))
+        for name, storage in self.packed.items():
+            results[name] = _as_bits(results[name], storage.packing)
         for name, value in overwrites:
             # Like a kernel, PyTorch's own batch norm leaves the version of its state alone.
             self._fill(given[name].data, name, value)
@@ -75,6 +87,8 @@ class OperationsRunner:
     def _load(self, name: str, value: Any) -> Any:
         if name not in self.views:
             return value
+        if (packing := self.call.storage[name].packing) > 1:
+            value = (value[:, None] >> _bit_numbers(packing, value) & 1).bool()
         view = value.as_strided(*self.views[name])
         narrow = view.is_floating_point() and view.itemsize < self.space.element.itemsize
         return view.to(self.space.element) if narrow else view

@@ -12,7 +12,7 @@ import pytest
 
 import bngraph as bg
 from bngraph import rules
-from bngraph.backends import table
+from bngraph.backends import fallback
 from bngraph.backends.cpu import jit, plan, runner, tiling
 from bngraph.backends.cpu.host import Host, this_host
 from bngraph.backends.cpu.kernel import kernel_text
@@ -148,7 +148,7 @@ def test_kernels_come_from_the_disk_cache_and_a_damaged_one_is_rebuilt(tmp_path,
 
 def test_without_llvm_it_falls_back_to_numpy_with_one_warning(monkeypatch):
     monkeypatch.setenv("BNGRAPH_STRICT", "0")
-    monkeypatch.setattr(table, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     monkeypatch.setitem(sys.modules, "bngraph.backends.cpu.runner", None)
     with pytest.warns(UserWarning, match="runs on numpy, not cpu") as caught:
         check(sample("batch_norm"), CPU)

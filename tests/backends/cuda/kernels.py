@@ -31,7 +31,7 @@ def launch(
     library, source, x, y, *, blocks=1, threads=64, shared=0, n=0, cooperative=False, counters=None
 ):
     (loaded,) = library.gpu.load([source])
-    words = (library.address(x), library.address(y), counters or library.counters(64), n)
+    words = (library.address(x), library.address(y), counters or library.counters(64, 0), n)
     loaded.launch(blocks, threads, shared, struct.pack("4q", *words), library.stream(), cooperative)
 
 

@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 
 from bngraph.backends import libraries
-from bngraph.backends.cuda import card, counters, nvrtc
+from bngraph.backends.cuda import card, driver, nvrtc, preparing
 from bngraph.backends.emulator import Emulator
 from bngraph.backends.emulator.compiler import entry
 from bngraph.backends.interface import Form
 from bngraph.backends.libraries.strided import extent
-from tests.backends.cuda.skeletons import ROOMY as DEVICE
+from bngraph.bench.skeletons import ROOMY as DEVICE
 
 CONTEXTS = (0xC0, 0xC1)
 ATTRIBUTES = {  # by the numbers of cudaDeviceAttr in driver_types.h
@@ -48,6 +48,9 @@ class MockCuda:
         self.sources, self.functions, self.modules = {}, [None], [None]
         self.captures, self.capture_ids = {}, itertools.count(1)
         self.allocations, self.launches, self.graph_pool = [], [], []
+        self.version, self.arch, self.destroyed_streams = 13000, 90, []
+        # The kinds of launch that it refuses: `True` for cooperative ones, `False` for the others.
+        self.refused = set()
         self.events, self.milliseconds = {}, len
 
     def allocate(self, size):
@@ -128,6 +131,7 @@ class MockCuda:
         assert (y, z, ty, tz) == (1, 1, 1, 1)
         kernel = self.kernel(function, shared)
         too_large = cooperative and blocks > kernel.resident_blocks(threads, shared)
+        too_large |= cooperative in self.refused
         self.require(not too_large, "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE")
         size = entry(self.functions[function].source).argument_bytes
         packed = ctypes.string_at(ctypes.c_void_p.from_address(table).value, size)
@@ -136,6 +140,29 @@ class MockCuda:
 
     def cuStreamGetCaptureInfo_v2(self, stream, status, identity, graph, dependencies, count):
         identity._obj.value = self.captures[stream.value][0]
+
+    def cuStreamGetId(self, stream, identity):
+        self.require(stream.value not in self.captures, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
+        own = threading.get_ident() if stream.value == 2 else stream.value
+        identity._obj.value = own + (self.destroyed_streams.count(stream.value) << 56)
+
+    def cuDriverGetVersion(self, version):
+        version._obj.value = self.version
+
+    def cuInit(self, flags):
+        assert flags == 0
+
+    def cuDeviceGetCount(self, count):
+        count._obj.value = len(CONTEXTS)
+
+    def cuDeviceGet(self, device, index):
+        device._obj.value = index
+
+    def cuDeviceGetName(self, name, length, device):
+        name.value = DEVICE.name.encode()
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        value._obj.value = {75: self.arch // 10, 76: self.arch % 10}[attribute]
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
         mode._obj.value, self.thread.capture_mode = self.thread.capture_mode, mode._obj.value
@@ -159,7 +186,7 @@ class MockCuda:
         return ATTRIBUTES[attribute]
 
     def getDeviceProperties(self, index):
-        return {"name": DEVICE.name.encode(), "major": 9, "minor": 0}
+        return {"name": DEVICE.name.encode(), "major": self.arch // 10, "minor": self.arch % 10}
 
     def malloc(self, size):
         allowed = not self.captures or self.thread.capture_mode == 2
@@ -220,7 +247,7 @@ class Binding:
 def install(monkeypatch):
     cupy = pytest.importorskip("cupy")
     with suppress(OSError):
-        counters.cuda_driver()
+        driver.cuda_driver()
         pytest.skip("a real driver would act on the mock's handles")
     from bngraph.backends.libraries.cupy import cupy_library
 
@@ -241,7 +268,9 @@ def install(monkeypatch):
         return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, array, device), 0)
 
     monkeypatch.setattr(nvrtc.Nvrtc, "cached_images", remember_sources)
-    monkeypatch.setattr(counters, "cuda_driver", lambda: mock)
+    monkeypatch.setattr(driver, "cuda_driver", lambda: mock)
+    # Most tests count launches, and a trial would add its own.
+    monkeypatch.setattr(preparing, "check_new_kernels", lambda *_: None)
     monkeypatch.setattr(cupy.cuda, "driver", Binding(cupy.cuda.driver, mock))
     monkeypatch.setattr(cupy.cuda, "runtime", Binding(cupy.cuda.runtime, mock))
     monkeypatch.setattr(cupy.cuda, "alloc", alloc)

@@ -1,6 +1,6 @@
 """The launcher and the GPU libraries, over a mock driver."""
 
-import struct
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -115,7 +115,7 @@ def test_a_kernel_is_loaded_once(mocked, mock_cuda):
 def test_counters_are_shared_only_by_launches_that_run_in_turn(mocked, mock_cuda):
     def on(stream):
         with mock_cuda.on_stream(stream):
-            return mocked.counters(8)
+            return mocked.counters(8, 0)
 
     addresses = [on(0), on(7), on(8), on(2), on_new_thread(lambda: on(2))]
     for _ in range(2):
@@ -127,11 +127,28 @@ def test_counters_are_shared_only_by_launches_that_run_in_turn(mocked, mock_cuda
     assert [on(0), on(7), on(2)] == [addresses[0], addresses[1], addresses[3]]
 
 
+def test_a_stream_with_a_destroyed_ones_handle_has_its_own_counters(mocked, mock_cuda):
+    with mock_cuda.on_stream(7):
+        first = mocked.counters(8, 0)
+        mock_cuda.destroyed_streams.append(7)
+        assert mocked.counters(8, 0) != first
+
+
 def test_counters_grow_and_start_as_zeros(mocked, mock_cuda):
-    small, large = mocked.counters(1), mocked.counters(100_000)
-    assert small != large == mocked.counters(5)
-    assert [each.host.any() for each in mock_cuda.allocations] == [False, False]
-    assert mock_cuda.allocations[1].host.nbytes >= struct.calcsize("100000I")
+    small, large = mocked.counters(1, 0), mocked.counters(10_000, 0)
+    assert small != large == mocked.counters(5, 0)
+    assert not any(ctypes.string_at(small, 4) + ctypes.string_at(large, 40_000))
+
+
+def test_captures_allocate_nothing_and_outlast_the_pool(mocked, mock_cuda):
+    spare = mocked.from_numpy(np.ones(8, np.uint32))
+    for _ in range(40):
+        with mock_cuda.capturing(7) as graph:
+            address = mocked.counters(8, mocked.address(spare))
+    assert len(mock_cuda.allocations) == 1
+    assert address == mocked.address(spare)
+    graph[0]()
+    assert not mocked.to_numpy(spare).any()
 
 
 def test_the_first_use_may_be_inside_a_capture(mocked, mock_cuda):
@@ -151,5 +168,3 @@ def test_lack_of_memory_is_a_clean_error(mocked, mock_cuda):
     mock_cuda.emulator.memory = 1000
     with pytest.raises(bg.BackendError, match="cuda:0 is out of memory: it cannot allocate 4,000"):
         mocked.empty(Form((1000,), (1,), "float32"))
-    with pytest.raises(bg.BackendError, match="barrier counters"):
-        mocked.counters(1)

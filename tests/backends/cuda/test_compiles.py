@@ -12,7 +12,7 @@ from bngraph.backends.cuda.nvrtc import find_nvrtc
 from bngraph.backends.cuda.planner.device import DEVICES
 from bngraph.backends.cuda.planner.plan import plan_call
 from bngraph.bench.cases import SUITES, default_shape, suite_cases
-from bngraph.schedule.dry_run import input_forms, plan_passes
+from bngraph.schedule.dry_run import model_forms, plan_passes
 from bngraph.schedule.setting import Setting
 from tests.backends.cuda.skeletons import SKELETONS
 
@@ -38,7 +38,7 @@ def assert_no_spills(plans, major, arch):
 
 def plans_of(rule, options, shape, dtype, arch):
     op = bg.compile(rule, **options)
-    forms = input_forms(op.trace, op.options, {rule.signature.first.name: shape}, dtype)
+    forms = model_forms(op.trace, op.options, {rule.signature.first.name: shape}, dtype)
     return plan_passes(Setting(op.trace, op.options, forms), partial(plan_call, device=CARDS[arch]))
 
 

@@ -32,8 +32,9 @@ def compiles(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("arch", [75, 80, 90])
-@pytest.mark.parametrize("major", [12, 13])
+@pytest.mark.parametrize(
+    ("major", "arch"), [(12, 60), (12, 70), (12, 80), (12, 90), (13, 75), (13, 90)]
+)
 def test_the_device_header_compiles_without_spills(major, arch):
     compiler = find_nvrtc(major)
     assert compiler.version[0] == major

@@ -76,7 +76,7 @@ def test_nothing_is_timed_during_a_capture(mock_cuda, monkeypatch):
 
 
 def test_with_no_memory_for_scratch_the_call_still_runs(mock_cuda):
-    mock_cuda.emulator.memory = 300_000
+    mock_cuda.emulator.memory = 430_000
     forward(named_library("cuda"))()
     assert not mock_cuda.events
 

@@ -18,6 +18,8 @@ class Device:
     bandwidth: float
     threads_per_sm: int = 2048
     cooperative: bool = True
+    # SMs that a grid with barriers leaves free, as all its blocks must be resident at once.
+    reserved_sms: int = 0
 
 
 DEVICES = {

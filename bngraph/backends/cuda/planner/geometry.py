@@ -61,6 +61,8 @@ class Geometry:
     ragged: Ragged | None = None
     # If not 0, this many cells take turns along the fixed index, and make one slab.
     interleaved: int = 0
+    # For a small trial of a kernel that has 64-bit offsets.
+    always_wide: bool = False
 
     @property
     def width(self) -> int:
@@ -96,7 +98,16 @@ class Geometry:
             for name in self.access
         )
         elements = math.prod(max(extent.length, 1) for extent in self.extents) * self.overread
-        return max(elements, *reaches) >= _INT32_LIMIT
+        return self.always_wide or max(elements, *reaches) >= _INT32_LIMIT
+
+    @property
+    def family(self) -> tuple[bool, bool, bool]:
+        """Tells apart the geometries of one group."""
+        return self.columns, bool(self.ragged), bool(self.interleaved)
+
+    def in_whole_vectors(self, name: str) -> bool:
+        """Whether an array can be stored as bits. Two ragged runs would share a vector's byte."""
+        return self.access[name] == "vector" and not self.ragged
 
 
 def repeat_marker(name: str) -> str:

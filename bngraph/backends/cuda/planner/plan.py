@@ -1,7 +1,9 @@
 """The kernels of a call: a frozen value, made from shapes, strides, dtypes and a device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 from bngraph.backends.cuda.planner.cost import NEEDLESS_REREADING, load_of, microseconds
 from bngraph.backends.cuda.planner.demands import demands_of
@@ -51,13 +53,59 @@ class Plan:
         return sizes
 
 
-def plan_call(call: Call, device: Device) -> Plan:
+# What to add to the expected microseconds of one way to launch a group.
+Bias: TypeAlias = Callable[[Sequence[PlannedLaunch]], float]
+_UNWANTED = 1e9
+
+
+def plan_call(call: Call, device: Device, bias: Bias | None = None) -> Plan:
     """The plan that the cost model expects to be fastest. There always is one."""
-    return ranked_plans(call, device, 1)[0]
+    planners = [_Planner(call, device, schedule, bias) for schedule in _schedules(call)]
+    plans = [(plan, each.added) for each in planners if (plan := each.plan())]
+    return min(plans, key=lambda pair: _handicapped_time(pair[0]) + pair[1])[0]
 
 
-def ranked_plans(call: Call, device: Device, count: int) -> list[Plan]:
-    """Up to `count` plans, best first. They differ in what is fused, and in their tilings."""
+def family_plans(call: Call, device: Device) -> list[Plan]:
+    """The best plan of each family, best first. The model errs most between families."""
+    plans: dict[object, Plan] = {}
+    for schedule in _schedules(call):
+        families: dict[object, None] = {}
+        _Planner(call, device, schedule, partial(_note_family, families)).plan()
+        for family in (None, *families):
+            if plan := _Planner(call, device, schedule, partial(_outside, family)).plan():
+                plans.setdefault((schedule, *map(_family, plan.launches)), plan)
+    return sorted(plans.values(), key=_handicapped_time)
+
+
+def _family(launch: PlannedLaunch) -> object:
+    return launch.geometry.family, launch.tiling.barrier, launch.phase
+
+
+def _note_family(families: dict[object, None], launches: Sequence[PlannedLaunch]) -> float:
+    if launches[0].group.full_size:
+        families[_family(launches[0])] = None
+    return 0
+
+
+def _outside(family: object, launches: Sequence[PlannedLaunch]) -> float:
+    return _UNWANTED * (launches[0].group.full_size and _family(launches[0]) != family)
+
+
+def plan_like(model: Plan, call: Call, device: Device) -> Plan | None:
+    """Aims at the kernels of `model` for other sizes, with several parts and tiles if it can."""
+    firsts = {launch.group: launch for launch in reversed(model.launches)}
+
+    def bias(launches: Sequence[PlannedLaunch]) -> float:
+        launch, wanted = launches[0], firsts[launches[0].group]
+        tiling = launch.tiling
+        plain = 2 * (tiling.parts == 1) + (tiling.tiles == tiling.blocks)
+        return _UNWANTED * (4 * (_family(launch) != _family(wanted)) + plain)
+
+    wide = {group for group, launch in firsts.items() if launch.geometry.wide_index}
+    return _Planner(call, device, model.schedule, bias, wide).plan()
+
+
+def _schedules(call: Call) -> list[Schedule]:
     filled = all(map(all, call.lengths.values()))
     schedules: dict[object, Schedule] = {}
     for nested in (filled, False):
@@ -65,13 +113,7 @@ def ranked_plans(call: Call, device: Device, count: int) -> list[Plan]:
             schedule = fuse(call.program, Fusions(nested, columns, narrower=filled))
             used = tuple((len(group.rounds), len(group.column_sums)) for group in schedule.groups)
             schedules.setdefault(used, schedule)
-    plans = [
-        plan
-        for schedule in schedules.values()
-        for rank in range(count)
-        if (plan := _Planner(call, device, schedule).plan(rank))
-    ]
-    return sorted(plans, key=_handicapped_time)[:count]
+    return list(schedules.values())
 
 
 def _handicapped_time(plan: Plan) -> float:
@@ -81,32 +123,40 @@ def _handicapped_time(plan: Plan) -> float:
 
 
 class _Planner:
-    def __init__(self, call: Call, device: Device, schedule: Schedule) -> None:
+    def __init__(
+        self,
+        call: Call,
+        device: Device,
+        schedule: Schedule,
+        bias: Bias | None,
+        wide: Collection[Group] = (),
+    ) -> None:
         self.call, self.device, self.schedule = call, device, schedule
+        self.bias, self.wide, self.added = bias or (lambda _: 0), wide, 0.0
         self.storage, self.lengths = dict(call.storage), dict(call.lengths)
 
-    def plan(self, rank: int) -> Plan | None:
-        """Takes the option of that rank in each full-size group, and the best in the others."""
+    def plan(self) -> Plan | None:
         launches: list[PlannedLaunch] = []
-        total, distinct = 0.0, rank == 0
+        total = 0.0
         for group in self.schedule.groups:
             self.storage |= temporaries_of(group, self.schedule, self.storage, self.lengths)
             shapes = geometries(group, self.storage, self.lengths)
             if not shapes:
                 continue
+            if group in self.wide:
+                shapes = [replace(each, always_wide=True) for each in shapes]
+            bits = [s.name for s in group.element_stores if self.storage[s.name].packing > 1]
+            shapes = [each for each in shapes if all(map(each.in_whole_vectors, bits))]
             options = [option for geometry in shapes for option in self.options(group, geometry)]
             if not options:
                 return None
-            options.sort(key=lambda option: option[0])
-            varies = group.full_size and rank < len(options)
-            distinct |= varies
-            time, chosen = options[rank if varies else 0]
+            time, chosen = min(options, key=lambda option: option[0] + self.bias(option[1]))
             self.settle(chosen[0])
             launches += chosen
             total += time
+            self.added += self.bias(chosen)
         arrays = self.storage, self.lengths
-        plan = Plan(self.call, self.device, self.schedule, tuple(launches), *arrays, total)
-        return plan if distinct else None
+        return Plan(self.call, self.device, self.schedule, tuple(launches), *arrays, total)
 
     def settle(self, launch: PlannedLaunch) -> None:
         """Fixes the arrays whose form depends on the tiling."""
@@ -117,9 +167,7 @@ class _Planner:
             dims = [(group.share_axis, 0), *geometry.walked_dims]
             self.storage[store.name] = dense_storage(dims, self.lengths, dtype)
         for store in group.element_stores:
-            # Two ragged runs can share a vector, and so would share its byte.
-            whole = geometry.access[store.name] == "vector" and not geometry.ragged
-            if store.name in self.call.packable and whole:
+            if store.name in self.call.packable and geometry.in_whole_vectors(store.name):
                 unpacked = self.storage[store.name]
                 self.storage[store.name] = replace(unpacked, packing=geometry.vector)
 

@@ -84,10 +84,12 @@ def parked_threads(shape: BlockShape) -> int:
     return ceil_to(shape.slots * shape.rows, VECTOR_BYTES)
 
 
-def shared_layout(shape: BlockShape, geometry: Geometry, demands: Demands) -> SharedLayout:
+def shared_layout(
+    shape: BlockShape, geometry: Geometry, demands: Demands, sweeps: bool = True
+) -> SharedLayout:
     totals = max(demands.totals_bytes, default=0)
     entries = (folded_rows(shape, geometry.columns) * shape.slots + 1) * geometry.lanes
-    scratch = entries * totals
+    scratch = entries * totals * sweeps
     if demands.column_steps:
         scratch = max(scratch, shape.threads * geometry.vector * demands.real_bytes)
     start = ceil_to(scratch, VECTOR_BYTES)
@@ -103,7 +105,7 @@ def merge_tiling(geometry: Geometry, demands: Demands) -> Tiling:
     cells = geometry.interleaved or ceil_to(4, geometry.nested)
     rows = min(WARP, 1 << (demands.most_threads // cells).bit_length() - 1)
     shape = BlockShape(cells, cells, rows)
-    layout = shared_layout(shape, geometry, demands)
+    layout = shared_layout(shape, geometry, demands, sweeps=False)
     slabs = -(-geometry.cells // cells)
     return Tiling(shape, slabs, 1, 0, 0, min(slabs, _MOST_BLOCKS), False, layout, layout.parked)
 
@@ -146,8 +148,7 @@ def tilings(geometry: Geometry, demands: Demands, device: Device) -> Iterator[Ti
                 share = (device.shared_per_sm // per_sm - _RESERVED_SHARED) // 128 * 128
                 room = min(share, device.shared_per_block) - layout.parked
                 if room >= 0:
-                    resident = per_sm * device.sm_count
-                    yield from _divisions(geometry, demands, device, shape, layout, room, resident)
+                    yield from _divisions(geometry, demands, device, shape, layout, room, per_sm)
 
 
 def _divisions(
@@ -157,8 +158,9 @@ def _divisions(
     shape: BlockShape,
     layout: SharedLayout,
     room: int,
-    resident: int,
+    per_sm: int,
 ) -> Iterator[Tiling]:
+    resident, meeting = per_sm * device.sm_count, per_sm * (device.sm_count - device.reserved_sms)
     slabs = -(-geometry.cells // shape.slab_cells)
     alone = -(-geometry.walk // shape.rows)
     step_bytes = parked_threads(shape) * demands.parked_bytes
@@ -170,7 +172,7 @@ def _divisions(
         barrier &= parts > 1
         keep = min(fits, steps) if barrier or parts == 1 else 0
         if barrier:
-            blocks = min(slabs, resident // parts) * parts
+            blocks = min(slabs, meeting // parts) * parts
         else:
             blocks = min(slabs, resident if keep else max(_MOST_BLOCKS // parts, 1)) * parts
         shared = layout.parked + keep * step_bytes
@@ -193,12 +195,12 @@ def _divisions(
     filling = max(resident // slabs, fewest)
     for parts in dict.fromkeys((fewest, filling, max(2 * resident // slabs, fewest))):
         yield tiling(parts, barrier=False)
-    if demands.totals_bytes and device.cooperative:
+    if demands.totals_bytes and device.cooperative and meeting > 1:
         # Just enough parts to hold a slab on chip; as many waves, with every SM at work; and half
         # as many waves, with the rest read again.
-        holding = -(-alone // fits) if fits else filling
-        waves = -(-slabs // max(resident // max(holding, 1), 1))
-        even, halved = (resident // -(-slabs // count) for count in (waves, max(waves // 2, 1)))
+        holding = -(-alone // fits) if fits else max(meeting // slabs, fewest)
+        waves = -(-slabs // max(meeting // max(holding, 1), 1))
+        even, halved = (meeting // -(-slabs // count) for count in (waves, max(waves // 2, 1)))
         for parts in dict.fromkeys((holding, even, halved)):
-            if max(fewest, 2) <= parts <= resident:
+            if max(fewest, 2) <= parts <= meeting:
                 yield tiling(parts, barrier=True)
