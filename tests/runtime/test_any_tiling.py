@@ -68,7 +68,7 @@ def run_a_random_tiling(name, case, last, seed):
         emulator.reset_traffic()
 
     def plan_call(call, device):
-        plans.append(planner.plan_call(call, device))
+        plans.append(planner.plan_call(call, device, lambda _: 1e9 * rng.random()))
         return plans[-1]
 
     layout = {"layout": ["NLC", "NHWC"][case.inputs["x"].ndim - 3]} if last else {}
@@ -77,10 +77,7 @@ def run_a_random_tiling(name, case, last, seed):
         {n: to_device(a) for n, a in case.inputs.items()},
         [*map(to_device, case.cotangents)],
     )
-    with (
-        mock.patch.object(planner, "microseconds", lambda *_: rng.random()),
-        mock.patch.object(runner, "plan_call", plan_call),
-    ):
+    with mock.patch.object(runner, "plan_call", plan_call):
         y, saved = op.forward(**inputs, **case.floats)
         outputs = y if isinstance(y, tuple) else (y,)
         note_traffic({"x": inputs["x"], next(iter(op.trace.outputs)): outputs[0]})

@@ -2,11 +2,13 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 from bngraph.backends.cuda.expressions import CudaValue, Kind, Names, braces
-from bngraph.backends.cuda.planner.geometry import Extent
+from bngraph.backends.cuda.planner.geometry import Extent, Geometry
 from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.plan import Plan
 from bngraph.backends.cuda.planner.tiling import WARP, folded_rows, parked_threads
@@ -27,6 +29,8 @@ _ACCESS = {
     "scattered": "Scattered<{}, VECTOR>",
     "uniform": "Uniform<{}>",
 }
+
+_INDICES = ("fixed", "walked", "within")
 
 # The pointer to the words of the grid barrier.
 COUNTERS = "#counters"
@@ -58,20 +62,23 @@ def element_kind(storage: Storage) -> Kind:
     )
 
 
+# Works out one field of the struct for any launch of a kernel.
+Recipe: TypeAlias = Callable[[Plan, PlannedLaunch], bytes]
+
+
 class Arguments:
     """Gains a field whenever the code generator asks for a value."""
 
     def __init__(self, plan: Plan, launch: PlannedLaunch) -> None:
         self.plan, self.launch = plan, launch
-        self.index_bits = 64 if launch.geometry.wide_index else 32
         self._names = Names()
         self._pointers: dict[str, tuple[str, str]] = {}
         self._numbers: dict[str, str] = {}
-        self._constants: dict[str, tuple[str, bytes]] = {}
+        self._constants: dict[str, tuple[str, Recipe]] = {}
         self._sizes: dict[Node, str] = {}
         self._offsets: dict[tuple[int, ...], str] = {}
         self._definitions: list[str] = []
-        self._constant("bn::Tiling", "tiling", _words(_tiling_words(launch)))
+        self._constant("bn::Tiling", "tiling", lambda _, each: _words(_tiling_words(each)))
 
     def pointer(self, name: str, element: str = "", label: str = "") -> str:
         if name not in self._pointers:
@@ -94,8 +101,7 @@ class Arguments:
     def size(self, node: Node) -> CudaValue:
         if node not in self._sizes:
             name = self._names.new(self.launch.group.labels.get(node, "size"))
-            count = math.prod(math.prod(self.plan.lengths[axis]) for axis in node.attr)
-            self._sizes[node] = self._constant("double", name, struct.pack("d", count))
+            self._sizes[node] = self._constant("double", name, partial(_size, node.attr))
         return CudaValue(self._sizes[node], "double")
 
     def offsets(self, name: str) -> str:
@@ -104,11 +110,7 @@ class Arguments:
         strides = tuple(extent.strides[name] for extent in geometry.extents)
         if strides not in self._offsets:
             own = self._offsets[strides] = f"Offsets{len(self._offsets)}"
-            terms = [
-                *self._terms(own, name, "fixed", geometry.fixed),
-                *self._terms(own, name, "walked", geometry.walked),
-                *self._terms(own, name, "within", [geometry.ragged.run] if geometry.ragged else []),
-            ]
+            terms = [term for index in _INDICES for term in self._terms(own, name, index)]
             returned = [f"return {' + '.join(terms) or 0};"]
             function = braces("BN_INLINE Offset operator()(Place at) const", returned)
             self._definitions += braces(f"struct {own}", ["const Arguments& args;", *function], ";")
@@ -118,10 +120,9 @@ class Arguments:
         """`locate` turns the place that the tile gives a thread into the one that offsets take."""
         body = ["return at;"]
         if ragged := self.launch.geometry.ragged:
-            length = self._constant("bn::u64", "run_length", _words([ragged.run.length]))
-            vectors = self._constant("bn::u64", "run_vectors", _words([ragged.vectors]))
-            words = _words(divisor_words(ragged.vectors, self.index_bits))
-            by_run = self._constant("bn::Divisor", "by_run", words)
+            length = self._constant("bn::u64", "run_length", _run_length)
+            vectors = self._constant("bn::u64", "run_vectors", _run_vectors)
+            by_run = self._constant("bn::Divisor", "by_run", _by_run)
             body = [
                 "const Index number = at.walked / VECTOR;",
                 f"const Index runs = {by_run}.into(number);",
@@ -131,25 +132,24 @@ class Arguments:
             ]
         return braces("BN_INLINE Place locate(const Arguments& args, bn::Place<Form> at)", body)
 
-    def _terms(self, owner: str, name: str, index: str, extents: Sequence[Extent]) -> list[str]:
-        """An extent adds its jump each time that those within it wrap: no remainder is taken."""
-        terms, within, covered = [], 1, 0
-        for at in reversed(range(len(extents))):
-            stride = extents[at].strides[name]
-            if jump := stride - covered:
+    def _terms(self, owner: str, name: str, index: str) -> list[str]:
+        terms, jumps = [], _jumps(self.launch.geometry, index, name)
+        for at in reversed(range(len(jumps))):
+            if jumps[at]:
                 count = f"at.{index}"
-                if at < len(extents) - 1:
-                    words = _words(divisor_words(within, self.index_bits))
-                    count = f"{self._constant('bn::Divisor', f'{index}{at}', words)}.into({count})"
-                if jump != 1:
-                    field = f"{owner.lower()}_{index}{at}"
-                    count += f" * Index({self._constant('bn::u64', field, _words([jump]))})"
+                if at < len(jumps) - 1:
+                    by = self._constant(
+                        "bn::Divisor", f"{index}{at}", partial(_by_inner, index, at)
+                    )
+                    count = f"{by}.into({count})"
+                if jumps[at] != 1:
+                    field, recipe = f"{owner.lower()}_{index}{at}", partial(_jump, index, name, at)
+                    count += f" * Index({self._constant('bn::u64', field, recipe)})"
                 terms.append(count)
-            within, covered = within * extents[at].length, stride * extents[at].length
         return terms
 
-    def _constant(self, kind: str, field: str, words: bytes) -> str:
-        self._constants[field] = kind, words
+    def _constant(self, kind: str, field: str, recipe: Recipe) -> str:
+        self._constants[field] = kind, recipe
         return f"args.{field}"
 
     def definitions(self) -> list[str]:
@@ -158,9 +158,70 @@ class Arguments:
         fields += [f"{kind} {field};" for field, (kind, _) in self._constants.items()]
         return [*braces("struct Arguments", fields, ";"), "", *self._definitions]
 
-    def packing(self) -> Packing:
-        constant = b"".join(words for _, words in self._constants.values())
-        return Packing(tuple(self._pointers), tuple(self._numbers), constant)
+    def packer(self) -> Callable[[Plan, PlannedLaunch], Packing]:
+        """It serves every launch with the same `stride_pattern`."""
+        pointers, numbers = tuple(self._pointers), tuple(self._numbers)
+        recipes = [recipe for _, recipe in self._constants.values()]
+        return lambda *both: Packing(pointers, numbers, b"".join([each(*both) for each in recipes]))
+
+
+def stride_pattern(geometry: Geometry) -> tuple[object, ...]:
+    """What a kernel's text shows of the strides: which are alike, and which jumps are 0 or 1."""
+    kinds: dict[tuple[int, ...], int] = {}
+    pattern: list[object] = [geometry.ragged and geometry.ragged.lead]
+    for name in geometry.access:
+        strides = tuple([extent.strides[name] for extent in geometry.extents])
+        if strides not in kinds:
+            for index in _INDICES:
+                pattern += index, *[j if j in (0, 1) else 2 for j in _jumps(geometry, index, name)]
+        pattern.append(f"like {kinds.setdefault(strides, len(kinds))}")
+    return tuple(pattern)
+
+
+def _extents(geometry: Geometry, index: str) -> Sequence[Extent]:
+    if index == "within":
+        return [geometry.ragged.run] if geometry.ragged else []
+    return geometry.fixed if index == "fixed" else geometry.walked
+
+
+def _jumps(geometry: Geometry, index: str, name: str) -> list[int]:
+    """An extent adds its jump each time that those within it wrap: no remainder is taken."""
+    jumps, covered = [], 0
+    for extent in reversed(_extents(geometry, index)):
+        jumps.append(extent.strides[name] - covered)
+        covered = extent.strides[name] * extent.length
+    return jumps[::-1]
+
+
+def _jump(index: str, name: str, at: int, _: Plan, launch: PlannedLaunch) -> bytes:
+    return _words([_jumps(launch.geometry, index, name)[at]])
+
+
+def _by_inner(index: str, at: int, _: Plan, launch: PlannedLaunch) -> bytes:
+    inner = _extents(launch.geometry, index)[at + 1 :]
+    return _divisor(math.prod(extent.length for extent in inner), launch)
+
+
+def _run_length(_: Plan, launch: PlannedLaunch) -> bytes:
+    return _words([launch.geometry.extents[-1].length])
+
+
+def _run_vectors(_: Plan, launch: PlannedLaunch) -> bytes:
+    assert launch.geometry.ragged
+    return _words([launch.geometry.ragged.vectors])
+
+
+def _by_run(_: Plan, launch: PlannedLaunch) -> bytes:
+    assert launch.geometry.ragged
+    return _divisor(launch.geometry.ragged.vectors, launch)
+
+
+def _size(axes: Sequence[str], plan: Plan, _: PlannedLaunch) -> bytes:
+    return struct.pack("d", math.prod(math.prod(plan.lengths[axis]) for axis in axes))
+
+
+def _divisor(divisor: int, launch: PlannedLaunch) -> bytes:
+    return _words(divisor_words(divisor, 64 if launch.geometry.wide_index else 32))
 
 
 def _words(values: Sequence[int]) -> bytes:

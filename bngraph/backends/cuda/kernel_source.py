@@ -1,12 +1,18 @@
 """Writes one launch of a plan as CUDA: the per-cell arithmetic, and the order of its sweeps."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from bngraph.backends.cuda.arguments import COUNTERS, Arguments, Packing, element_kind
+from bngraph.backends.cuda.arguments import (
+    COUNTERS,
+    Arguments,
+    Packing,
+    element_kind,
+    stride_pattern,
+)
 from bngraph.backends.cuda.expressions import (
     CudaValue,
     Kind,
@@ -23,10 +29,14 @@ from bngraph.backends.cuda.sweep_source import PART_KINDS, SweepSource, parking_
 from bngraph.backends.interface import Source
 from bngraph.graph.node import Node, walk
 from bngraph.schedule.groups import Round
+from bngraph.support.memo import remember
 
 _SKELETON_FILES = ("values.cuh", "tile.cuh", "fold.cuh", "sweep.cuh")
 _REGISTERS_PER_SM = 65536
 _NAME = "@name@"
+
+_Written: TypeAlias = tuple[str, str, Callable[[Plan, PlannedLaunch], Packing]]
+_written: dict[object, _Written] = {}
 
 
 class KernelSource(NamedTuple):
@@ -37,7 +47,12 @@ class KernelSource(NamedTuple):
 
     @property
     def source(self) -> Source:
-        return Source(self.name, f"{skeleton()}\n{self.text}")
+        return _with_skeleton(self.name, self.text)
+
+
+@lru_cache(maxsize=512)
+def _with_skeleton(name: str, text: str) -> Source:
+    return Source(name, f"{skeleton()}\n{text}")
 
 
 @cache
@@ -47,11 +62,20 @@ def skeleton() -> str:
 
 def kernel_source(plan: Plan, launch: PlannedLaunch) -> KernelSource:
     """The text depends on dtypes and on the pattern of strides, and never on a size."""
+    geometry, storage = launch.geometry, plan.storage
+    # `Demands` is one object for each group, dtypes and ways to reach the arrays.
+    packings = [storage[name].packing for name in geometry.access if name in storage]
+    key = launch.demands, launch.phase, launch.level, *packings, *stride_pattern(geometry)
+    name, text, packer = _written.get(key) or remember(_written, key, _write(plan, launch))
+    return KernelSource(name, text, packer(plan, launch))
+
+
+def _write(plan: Plan, launch: PlannedLaunch) -> _Written:
     writer = _KernelWriter(plan, launch)
     text = "\n".join(writer.lines()) + "\n"
     digest = hashlib.sha256(text.encode()).hexdigest()[:8]
     name = f"{plain_name(plan.call.program.name)}_{launch.kind}_{digest}"
-    return KernelSource(name, text.replace(_NAME, name), writer.args.packing())
+    return name, text.replace(_NAME, name), writer.args.packer()
 
 
 class _KernelWriter:

@@ -23,11 +23,12 @@ from bngraph.backends.libraries.strided import numpy_dtype
 from bngraph.backends.numpy_backend import NumpyRunner
 from bngraph.errors import BackendError
 from bngraph.schedule.arrays import FLOATS, VECTOR_BYTES, Call, Lengths, Storage, contiguous
+from bngraph.schedule.resizing import resized
 from bngraph.support.cache import DiskCache, cache_key
 
 # Lengths are cut to about these, in turn, until the kernels are those of the real call.
 _LONGEST_AXES = (16, 48, 256, 2048)
-# Lengths and strides keep their remainders by this, and so their vectors and alignment.
+# Lengths keep their remainders by this, and so their vectors and alignment.
 _PERIOD = 16
 _FEW_SMS, _LITTLE_SHARED = 4, 48 * KB
 # Of a result's largest value. A broken kernel is far off, and random data may be ill-conditioned.
@@ -95,22 +96,7 @@ def _kernels(plan: Plan) -> list[tuple[str, bool]]:
 
 
 def _shrunk(call: Call, longest: int) -> Call:
-    lengths = {
-        axis: tuple(min(n, longest + n % _PERIOD) for n in each)
-        for axis, each in call.lengths.items()
-    }
-
-    def shrunk(array: Storage) -> Storage:
-        strides, covered, now_covered = dict(array.strides), 1, 1
-        for (axis, i), stride in sorted(strides.items(), key=lambda item: abs(item[1])):
-            if stride and lengths[axis][i] > 1:
-                gap = abs(stride) - covered
-                step = now_covered + (gap and (gap % _PERIOD or _PERIOD))
-                strides[axis, i] = step if stride > 0 else -step
-                covered, now_covered = abs(stride) * call.lengths[axis][i], step * lengths[axis][i]
-        return replace(array, strides=strides)
-
-    return replace(call, lengths=lengths, storage={n: shrunk(a) for n, a in call.storage.items()})
+    return resized(call, lambda length: min(length, longest + length % _PERIOD))
 
 
 def wrong_result(

@@ -13,6 +13,7 @@ from bngraph.graph.primitives import PRIMITIVES
 from bngraph.schedule.arrays import VECTOR_BYTES, Storage
 from bngraph.schedule.groups import Group
 from bngraph.schedule.precision import PART_BYTES, Precision
+from bngraph.support.memo import remember
 
 # Indices, addresses and per-cell inputs; and what 64-bit offsets add to them.
 _BASE_REGISTERS, _WIDE_REGISTERS = 32, 24
@@ -26,7 +27,7 @@ _IN_FLIGHT = {64: (20, 12), 128: (36, 12), 255: (36, 0)}
 _LARGEST_BATCH, _RAGGED_BATCH, _COLUMN_BATCH = 8, 4, 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Demands:
     # Arrays that are loaded a batch of vectors ahead, and those of them that wait on chip, each
     # with the bytes of one vector, widest first.
@@ -72,7 +73,26 @@ class _SweepNeeds(NamedTuple):
         return batch if not fewest or (enough and batch * self.per_vector <= room) else 0
 
 
-def demands_of(
+_needs: dict[object, tuple[Precision, Demands]] = {}
+
+
+def needs_of(
+    group: Group, geometry: Geometry, storage: Mapping[str, Storage], dtype: str
+) -> tuple[Precision, Demands]:
+    """They do not depend on sizes, so they are worked out once for each way to reach the arrays."""
+    arrays = [
+        (name, access, storage[name].dtype, storage[name].packing)
+        for name, access in geometry.access.items()
+        if name in storage
+    ]
+    key = group, dtype, geometry.family, geometry.vector, geometry.wide_index, *arrays
+    if found := _needs.get(key):
+        return found
+    precision = Precision(group, storage, dtype)
+    return remember(_needs, key, (precision, _demands_of(group, geometry, precision, storage)))
+
+
+def _demands_of(
     group: Group, geometry: Geometry, precision: Precision, storage: Mapping[str, Storage]
 ) -> Demands:
     full = {name for node, name in group.loads.items() if node.axes == group.domain}

@@ -14,6 +14,7 @@ that cover each run, and skip the lanes outside it. *Interleaved* columns take s
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from bngraph.schedule.arrays import VECTOR_BYTES, Lengths, Storage, StridedDim, dims_of
@@ -64,12 +65,12 @@ class Geometry:
     # For a small trial of a kernel that has 64-bit offsets.
     always_wide: bool = False
 
-    @property
+    @cached_property
     def width(self) -> int:
         """Fixed indices per cell."""
         return math.prod(extent.length for extent in self.fixed) // self.cells
 
-    @property
+    @cached_property
     def walk(self) -> int:
         """The steps that one thread alone would take."""
         count = math.prod(extent.length for extent in self.walked)
@@ -82,7 +83,7 @@ class Geometry:
         """The cells that a thread keeps apart."""
         return self.vector if self.columns else 1
 
-    @property
+    @cached_property
     def extents(self) -> tuple[Extent, ...]:
         return (*self.fixed, *self.walked, *([self.ragged.run] if self.ragged else []))
 
@@ -91,7 +92,7 @@ class Geometry:
         """The lanes that are loaded, over those that are used."""
         return self.ragged.vectors * self.vector / self.ragged.run.length if self.ragged else 1
 
-    @property
+    @cached_property
     def wide_index(self) -> bool:
         reaches = (
             sum(abs(extent.strides[name]) * (extent.length - 1) for extent in self.extents)

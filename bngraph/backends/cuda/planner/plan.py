@@ -1,20 +1,22 @@
 """The kernels of a call: a frozen value, made from shapes, strides, dtypes and a device."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
 from bngraph.backends.cuda.planner.cost import NEEDLESS_REREADING, load_of, microseconds
-from bngraph.backends.cuda.planner.demands import demands_of
+from bngraph.backends.cuda.planner.demands import needs_of
 from bngraph.backends.cuda.planner.device import Device
 from bngraph.backends.cuda.planner.geometry import Geometry, geometries
 from bngraph.backends.cuda.planner.launch import PlannedLaunch, launches_of
 from bngraph.backends.cuda.planner.tiling import tilings
-from bngraph.schedule.arrays import Call, Storage, dense_storage, temporaries_of
+from bngraph.schedule.arrays import VECTOR_BYTES, Call, Storage, dense_storage, temporaries_of
 from bngraph.schedule.fusion import Fusions, fuse
 from bngraph.schedule.groups import Group, Schedule
-from bngraph.schedule.precision import Precision
+from bngraph.schedule.resizing import resized
+from bngraph.support.memo import remember
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +58,39 @@ class Plan:
 # What to add to the expected microseconds of one way to launch a group.
 Bias: TypeAlias = Callable[[Sequence[PlannedLaunch]], float]
 _UNWANTED = 1e9
+_ROUND = 64
+
+_models: dict[object, Plan] = {}
 
 
 def plan_call(call: Call, device: Device, bias: Bias | None = None) -> Plan:
-    """The plan that the cost model expects to be fastest. There always is one."""
+    """The plan that the cost model expects to be fastest. There always is one.
+
+    Nearby sizes share the search for a schedule and for the shapes of blocks. It is made at one
+    size that stands for them all, so a plan never depends on which calls came before.
+    """
+    if bias is None:
+        typical = resized(call, _typical_length)
+        arrays = [
+            (n, a.dtype, a.alignment, a.packing, *a.strides.items())
+            for n, a in typical.storage.items()
+        ]
+        key = call.program, device, call.dtype, call.packable, *typical.lengths.items(), *arrays
+        model = _models.get(key) or remember(_models, key, _searched(typical, device, None))
+        if plan := _Planner(call, device, model.schedule, None, shaped_like=model).plan():
+            return plan
+    return _searched(call, device, bias)
+
+
+def _typical_length(length: int) -> int:
+    """There are four for each doubling and each alignment. Round lengths stand for themselves."""
+    step, alignment = 1 << max(length.bit_length() - 3, 0), math.gcd(length, VECTOR_BYTES)
+    if length % min(step, _ROUND) == 0:
+        return length
+    return length // step * step + step // 2 | alignment
+
+
+def _searched(call: Call, device: Device, bias: Bias | None) -> Plan:
     planners = [_Planner(call, device, schedule, bias) for schedule in _schedules(call)]
     plans = [(plan, each.added) for each in planners if (plan := each.plan())]
     return min(plans, key=lambda pair: _handicapped_time(pair[0]) + pair[1])[0]
@@ -130,9 +161,13 @@ class _Planner:
         schedule: Schedule,
         bias: Bias | None,
         wide: Collection[Group] = (),
+        shaped_like: Plan | None = None,
     ) -> None:
         self.call, self.device, self.schedule = call, device, schedule
         self.bias, self.wide, self.added = bias or (lambda _: 0), wide, 0.0
+        self.models = (
+            {each.group: each for each in shaped_like.launches[::-1]} if shaped_like else {}
+        )
         self.storage, self.lengths = dict(call.storage), dict(call.lengths)
 
     def plan(self) -> Plan | None:
@@ -174,12 +209,16 @@ class _Planner:
     def options(
         self, group: Group, geometry: Geometry
     ) -> Iterator[tuple[float, list[PlannedLaunch]]]:
-        precision = Precision(group, self.storage, self.call.dtype)
-        demands = demands_of(group, geometry, precision, self.storage)
+        model = self.models.get(group)
+        if model and model.geometry.family != geometry.family:
+            return
+        precision, demands = needs_of(group, geometry, self.storage, self.call.dtype)
         sizes = {
             n: self.storage[n].nbytes(self.lengths) for n in geometry.access if n in self.storage
         }
-        for tiling in dict.fromkeys(tilings(geometry, demands, self.device)):
+        for tiling in dict.fromkeys(
+            tilings(geometry, demands, self.device, model.tiling.shape if model else None)
+        ):
             launches = list(launches_of(group, geometry, precision, demands, tiling))
             loads = (load_of(launch, sizes, self.device) for launch in launches)
             yield sum(microseconds(load, self.device) for load in loads), launches

@@ -134,13 +134,16 @@ def _block_shapes(geometry: Geometry, threads: int) -> Iterator[BlockShape]:
         cells = min(2 * cells, geometry.cells)
 
 
-def tilings(geometry: Geometry, demands: Demands, device: Device) -> Iterator[Tiling]:
+def tilings(
+    geometry: Geometry, demands: Demands, device: Device, only: BlockShape | None = None
+) -> Iterator[Tiling]:
     """Every tiling worth comparing. There are none if a small reduction outgrows a block."""
     sizes = [threads for threads in (512, 256, 128) if threads <= demands.most_threads]
     shapes = dict.fromkeys(s for threads in sizes for s in _block_shapes(geometry, threads))
     side_by_side = {shape: shape.slots if geometry.columns else shape.rows for shape in shapes}
     fewest = min(max(side_by_side.values(), default=0), _FEWEST_SIDE_BY_SIDE)
-    for shape in (shape for shape in shapes if side_by_side[shape] >= fewest):
+    wanted = [shape for shape in shapes if side_by_side[shape] >= fewest]
+    for shape in [only] if only and only in wanted else wanted:
         layout = shared_layout(shape, geometry, demands)
         most = blocks_per_sm(shape.threads, layout.parked, demands, device)
         for per_sm in dict.fromkeys((most, most * 3 // 4, most // 2)):

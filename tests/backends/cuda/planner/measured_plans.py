@@ -13,7 +13,7 @@ import numpy as np
 
 import bngraph as bg
 from bngraph.backends.cuda.planner.cost import Constants, Load, load_of, microseconds
-from bngraph.backends.cuda.planner.demands import demands_of
+from bngraph.backends.cuda.planner.demands import needs_of
 from bngraph.backends.cuda.planner.device import DEVICES
 from bngraph.backends.cuda.planner.geometry import geometries
 from bngraph.backends.cuda.planner.launch import PlannedLaunch
@@ -49,7 +49,7 @@ def timed(plan, words, time):
     group, precision = plan.launches[0].group, plan.launches[0].precision
     shapes = geometries(group, plan.storage, plan.lengths)
     geometry = next(each for each in shapes if each.columns == (cells > 1))
-    demands = demands_of(group, geometry, precision, plan.storage)
+    demands = needs_of(group, geometry, plan.storage, plan.call.dtype)[1]
     slots = cells * geometry.width // geometry.lanes
     shape = BlockShape(cells, slots, threads // slots)
     slabs, resident = geometry.cells // cells, given["BLOCKS_PER_SM"] * H200.sm_count

@@ -3,12 +3,15 @@
 import random
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 
 import bngraph as bg
 from bngraph import rules
+from bngraph.backends.cuda import kernel_source as writing
 from bngraph.backends.cuda.kernel_source import kernel_source
+from bngraph.backends.cuda.planner import plan as planner
 from bngraph.backends.cuda.planner.device import DEVICES
 from bngraph.backends.cuda.planner.plan import plan_call
 from bngraph.backends.cuda.planner.tiling import blocks_per_sm
@@ -124,6 +127,37 @@ def test_new_batch_and_image_sizes_need_few_new_kernels():
         for launch in plan.launches
     }
     assert len(names) <= 4
+
+
+def test_a_nearby_shape_writes_no_source_and_compares_few_tilings(monkeypatch):
+    def prepare(length):
+        priced.reset_mock()
+        for plan in plans(rules.batch_norm, (24, 96, length), "float32"):
+            for launch in plan.launches:
+                kernel_source(plan, launch)
+        return priced.call_count
+
+    monkeypatch.setattr(planner, "load_of", priced := mock.Mock(wraps=planner.load_of))
+    monkeypatch.setattr(planner, "_models", {})
+    first = prepare(1300)
+    monkeypatch.setattr(writing, "_KernelWriter", None)
+    assert prepare(1332) < first / 4
+
+
+def test_what_is_remembered_changes_no_plan_and_no_kernel(monkeypatch):
+    def prepared(rule, shape, options):
+        both = plans(rule, shape, **options)
+        return [(each.tiling, kernel_source(p, each)) for p in both for each in p.launches]
+
+    rng = random.Random(0)
+    cases = [
+        (rule, tuple(rng.choices([1, 2, 3, 8, 24, 33, 35, 70], k=4)), options)
+        for rule, options in [(rules.batch_norm, {}), (rules.batch_norm_add_relu, NHWC)] * 12
+    ]
+    for case, remembered in [(case, prepared(*case)) for case in cases]:
+        monkeypatch.setattr(planner, "_models", {})
+        monkeypatch.setattr(writing, "_written", {})
+        assert prepared(*case) == remembered
 
 
 @pytest.mark.parametrize("name", DEVICES)
