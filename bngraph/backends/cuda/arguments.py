@@ -233,6 +233,7 @@ def _tiling_words(launch: PlannedLaunch) -> list[int]:
     geometry, tiling, shape = launch.geometry, launch.tiling, launch.tiling.shape
     team_bits = min(WARP, shape.threads // shape.slab_cells).bit_length() - 1
     across = parked_threads(shape)
+    divisors = geometry.width, tiling.parts, shape.slots, shape.rows
     return [
         *(geometry.cells, geometry.width, geometry.walk, geometry.nested),
         *(tiling.slabs, shape.slab_cells, shape.slots, shape.rows),
@@ -240,5 +241,6 @@ def _tiling_words(launch: PlannedLaunch) -> list[int]:
         *(tiling.buffers, across, across * launch.demands.parked_bytes),
         *(folded_rows(shape, geometry.columns), team_bits),
         *tiling.layout,
-        *divisor_words(geometry.width, 32),
+        tiling.blocks // tiling.parts,
+        *(word for each in divisors for word in divisor_words(each, 32)),
     ]

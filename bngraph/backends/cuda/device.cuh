@@ -99,22 +99,47 @@ __device__ __forceinline__ void store_streaming(P* to, P value) {
   __stcs(global_word(to), same_bits<Word<P>>(value));
 }
 
-// Starts a copy into shared memory. The slot is undefined until this thread's wait_parked().
+// Starts a copy into shared memory. The slot is undefined until this thread has waited for it.
 template <class P>
 __device__ __forceinline__ void park(P* slot, const P* from) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(P) == 16) {
-    const unsigned to = static_cast<unsigned>(__cvta_generic_to_shared(slot));
+  [[maybe_unused]] const unsigned to = static_cast<unsigned>(__cvta_generic_to_shared(slot));
+  if constexpr (sizeof(P) == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-  } else
+  else if constexpr (sizeof(P) >= 4)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(sizeof(P))
+                 : "memory");
+  else
 #endif
     *slot = load(from);
+}
+
+// Makes one group of the copies that this thread has started since the last. It may be empty.
+__device__ __forceinline__ void close_group() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all closed groups but the latest few.
+template <int LATEST>
+__device__ __forceinline__ void wait_groups_but() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
+#endif
 }
 
 __device__ __forceinline__ void wait_parked() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
+}
+
+// Hides where a loop's counter came from. The compiler would otherwise give each address that
+// depends on it a counter of its own, and run out of registers.
+__device__ __forceinline__ int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 __device__ __forceinline__ unsigned char* shared_memory() {
@@ -153,8 +178,8 @@ __device__ __forceinline__ unsigned read_counter(const unsigned* counter) {
 
 #endif  // BN_EMULATED
 
-// A barrier that orders the global writes of `parties` resident blocks, at most 65,536. They are
-// neighbours in the grid, and the first one's index is a multiple of their number.
+// A barrier that orders the global writes of `parties` resident blocks, at most 65,536. Just
+// one of them `is_first`.
 //
 // Their arrivals add up to exactly one ROUND, so the counter's high half changes when the last
 // comes, and its low half is zero again. It therefore needs no reset, and serves any group next.
@@ -162,11 +187,11 @@ __device__ __forceinline__ unsigned read_counter(const unsigned* counter) {
 // Each poll is a round trip to L2, so PATIENCE of them take some seconds, and then the kernel traps.
 // Unlike a clock, their count stands still while the kernel is preempted.
 template <unsigned PATIENCE = 1u << 25>
-__device__ __forceinline__ void meet(unsigned* counter, unsigned parties) {
+__device__ __forceinline__ void meet(unsigned* counter, unsigned parties, bool is_first) {
   constexpr unsigned ROUND = 1u << 16;
   __syncthreads();
   if (threadIdx.x == 0) {
-    const unsigned share = blockIdx.x % parties ? 1 : ROUND - (parties - 1);
+    const unsigned share = is_first ? ROUND - (parties - 1) : 1;
     const unsigned before = add_to_counter(counter, share);
 #pragma unroll 1
     for (unsigned seen = before + share, polls = 0; (seen ^ before) < ROUND; ++polls) {

@@ -36,17 +36,43 @@ struct Totals {
 };
 
 // Merges the threads of a warp whose lanes differ only in the bits from `low` up to `high`.
-template <class Sweep, class Totals, int N>
-BN_INLINE void merge_in_warp(Totals (&totals)[N], unsigned low, unsigned high) {
+template <class Sweep, class Totals>
+BN_INLINE void merge_in_warp(Totals& total, unsigned low, unsigned high) {
 #pragma unroll 1
   for (unsigned mask = low; mask < high; mask *= 2) {
+    Totals other = total;
 #pragma unroll
-    for (int lane = 0; lane < N; ++lane) {
-      Totals other = totals[lane];
+    for (int i = 0; i < Totals::FIELDS; ++i) other[i] = shuffle_xor(other[i], mask);
+    total = Sweep::merged(total, other);
+  }
+}
+
+// The same for each of a vector's lanes, from the bit `mask` up. At each step a pair of threads
+// splits its lanes, so that neither repeats the other's merges. `deliver` gets each lane once.
+template <class Sweep, class Totals, int N, class Deliver>
+BN_INLINE void merge_lanes_in_warp(Totals (&totals)[N], unsigned mask, unsigned first_lane,
+                                   Deliver deliver) {
+  if constexpr (N == 1) {
+    merge_in_warp<Sweep>(totals[0], mask, WARP);
+    if (threadIdx.x % WARP < mask) deliver(first_lane, totals[0]);
+  } else if (mask >= WARP) {
 #pragma unroll
-      for (int i = 0; i < Totals::FIELDS; ++i) other[i] = shuffle_xor(other[i], mask);
-      totals[lane] = Sweep::merged(totals[lane], other);
+    for (int lane = 0; lane < N; ++lane) deliver(first_lane + lane, totals[lane]);
+  } else {
+    const bool upper = threadIdx.x & mask;
+    Totals kept[N / 2] = {};
+#pragma unroll
+    for (int lane = 0; lane < N / 2; ++lane) {
+      Totals other = {};
+#pragma unroll
+      for (int i = 0; i < Totals::FIELDS; ++i) {
+        const auto low = totals[lane][i], high = totals[N / 2 + lane][i];
+        kept[lane][i] = upper ? high : low;
+        other[i] = shuffle_xor(upper ? low : high, mask);
+      }
+      kept[lane] = Sweep::merged(kept[lane], other);
     }
+    merge_lanes_in_warp<Sweep>(kept, 2 * mask, first_lane + upper * (N / 2), deliver);
   }
 }
 
@@ -75,13 +101,14 @@ template <class Sweep, int IN_FLIGHT, class Tile, class Entry, class Deliver>
 BN_INLINE void gather(const Tile& tile, unsigned count, Entry entry, Deliver deliver) {
   using Totals = typename Sweep::Totals;
   unsigned bits = tile.tiling.team_bits;
+  if (threadIdx.x / WARP * WARP >> bits >= unsigned(tile.tiling.slab_cells)) return;
   while (1u << bits >= 2 * count) --bits;
   const unsigned team = 1u << bits, cell = threadIdx.x >> bits, member = threadIdx.x & (team - 1);
   const bool present = tile.has_cell(cell);
-  Totals total[1] = {merged_entries<Sweep, IN_FLIGHT>(
-      member, team, present ? count : 0, [&](unsigned i) { return entry(cell, i); })};
+  Totals total = merged_entries<Sweep, IN_FLIGHT>(
+      member, team, present ? count : 0, [&](unsigned i) { return entry(cell, i); });
   merge_in_warp<Sweep>(total, 1, team);
-  if (present && member == 0) deliver(cell, total[0]);
+  if (present && member == 0) deliver(cell, total);
 }
 
 // Leaves each cell's totals in shared memory; or, if blocks share the slab, among the partials.
@@ -95,27 +122,22 @@ BN_INLINE void fold_block(const Tile<Form>& tile, Totals (&own)[Form::LANES], To
     else total.send(partials + u64(tile.first_cell(tile.slab) + cell) * parts + tile.part);
   };
 
-  unsigned entry = threadIdx.x;
-  bool holds_entry = threadIdx.x < slots * rows;
-  if constexpr (!Form::COLUMNS) {
-    merge_in_warp<Sweep>(own, 1, min(rows, WARP));
+  Totals* scratch = tile.template shared<Totals>(0);
+  if constexpr (Form::COLUMNS) {
+    const bool shuffles = slots <= WARP && (slots & (slots - 1)) == 0;
+    const unsigned entry = shuffles ? threadIdx.x / WARP * slots + tile.slot : threadIdx.x;
+    merge_lanes_in_warp<Sweep>(own, shuffles ? slots : WARP, 0, [&](unsigned lane, Totals total) {
+      if (shuffles || entry < slots * rows) scratch[lane * lane_stride + entry] = total;
+    });
+  } else {
+    merge_in_warp<Sweep>(own[0], 1, min(rows, WARP));
     const unsigned row = threadIdx.x & (rows - 1);
     if (rows <= WARP) {
       if (row == 0 && tile.has_cell(tile.slot)) deliver(tile.slot, own[0]);
       return;
     }
-    entry = row / WARP * slots + tile.slot;
-    holds_entry = holds_entry && row % WARP == 0;
-  } else if (slots <= WARP && (slots & (slots - 1)) == 0) {
-    merge_in_warp<Sweep>(own, slots, WARP);
-    entry = threadIdx.x / WARP * slots + tile.slot;
-    holds_entry = threadIdx.x % WARP < slots;
-  }
-
-  Totals* scratch = tile.template shared<Totals>(0);
-  if (holds_entry) {
-#pragma unroll
-    for (int lane = 0; lane < Form::LANES; ++lane) scratch[lane * lane_stride + entry] = own[lane];
+    if (threadIdx.x < slots * rows && row % WARP == 0)
+      scratch[row / WARP * slots + tile.slot] = own[0];
   }
   __syncthreads();
   const auto at = [&](unsigned row, unsigned column) -> Totals& {
@@ -158,10 +180,10 @@ BN_INLINE void condense(const Tile& tile, Totals* of_slab) {
   for (unsigned cell = threadIdx.x / WARP * parts + tile.part; tile.has_cell(cell);
        cell += blockDim.x / WARP * parts) {
     Totals* own = of_slab + cell * parts;
-    Totals total[1] = {merged_entries<Sweep, IN_FLIGHT_OF<Totals>>(
-        lane, WARP, parts, [&](unsigned i) { return Totals::received(own + i); })};
+    Totals total = merged_entries<Sweep, IN_FLIGHT_OF<Totals>>(
+        lane, WARP, parts, [&](unsigned i) { return Totals::received(own + i); });
     merge_in_warp<Sweep>(total, 1, WARP);
-    if (lane == 0) total[0].send(own);
+    if (lane == 0) total.send(own);
   }
 }
 
@@ -170,12 +192,12 @@ template <class Sweep, class Form, class Totals>
 BN_INLINE void exchange(const Tile<Form>& tile, Totals* partials, unsigned* counters) {
   const unsigned parts = tile.tiling.parts, cells = tile.tiling.slab_cells;
   if (parts == 1) return;
-  unsigned* counter = counters + blockIdx.x / parts * COUNTER_STRIDE;
-  meet(counter, parts);
+  unsigned* counter = counters + tile.team() * COUNTER_STRIDE;
+  meet(counter, parts, tile.part == 0);
   if (Form::COLUMNS && parts * cells * unsigned(sizeof(Totals)) > MOST_GATHERED * blockDim.x) {
     Totals* of_slab = partials + u64(tile.first_cell(tile.slab)) * parts;
     condense<Sweep>(tile, of_slab);
-    meet(counter, parts);
+    meet(counter, parts, tile.part == 0);
     if (tile.owns_cell())
       tile.template totals<Sweep>(threadIdx.x) = Totals::received(of_slab + threadIdx.x * parts);
   } else {

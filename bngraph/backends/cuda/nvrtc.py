@@ -19,6 +19,7 @@ DEVICE_HEADER = Path(__file__).with_name("device.cuh")
 MAJORS = (13, 12)
 # CuPy's own compiler flushes denormals to zero, with no way to turn that off.
 OPTIONS = ("--std=c++17", "--ftz=false", "--ptxas-options=-v")
+_THRIFT, _THRIFTS = "BN_THRIFT", 3  # as in sweep.cuh
 
 
 class Cubin(NamedTuple):
@@ -50,11 +51,22 @@ class Nvrtc:
         return "NVRTC {}.{}".format(*self.version)
 
     def compile(self, source: Source, arch: int) -> Cubin:
+        """Each architecture needs other registers, so batches of loads shrink until none spills."""
+        tries = []
+        for thrift in range(_THRIFTS if _THRIFT in source.text else 1):
+            tries.append(self._compile(source, arch, f"-D{_THRIFT}={thrift}"))
+            if not tries[-1].spilled_bytes:
+                break
+        return min(tries, key=lambda cubin: cubin.spilled_bytes)
+
+    def _compile(self, source: Source, arch: int, macro: str) -> Cubin:
         program = ctypes.c_void_p()
         text, file_name = full_text(source).encode(), f"{source.name}.cu".encode()
         self._call("nvrtcCreateProgram", ctypes.byref(program), text, file_name, 0, None, None)
         try:
-            options = [option.encode() for option in (f"--gpu-architecture=sm_{arch}", *OPTIONS)]
+            options = [
+                option.encode() for option in (f"--gpu-architecture=sm_{arch}", macro, *OPTIONS)
+            ]
             failed = self._library.nvrtcCompileProgram(
                 program, len(options), (ctypes.c_char_p * len(options))(*options)
             )

@@ -5,7 +5,17 @@
 #ifndef BN_SWEEP_CUH
 #define BN_SWEEP_CUH
 
+// A kernel that spills registers is compiled again with 1, and then with 2.
+#ifndef BN_THRIFT
+#define BN_THRIFT 0
+#endif
+
 namespace bn {
+
+template <int VECTORS, int HALVINGS>
+constexpr int HALVED = VECTORS >> HALVINGS ? VECTORS >> HALVINGS : 1;
+template <class Parking>
+constexpr int GROUP_OF = HALVED<Parking::GROUP, BN_THRIFT / 2>;
 
 // A thread's sums down the columns, for one of its steps. They last from tile to tile.
 template <class Form>
@@ -13,27 +23,63 @@ struct ColumnSums {
   typename Form::Real of[Form::COLUMN_SUMS ? Form::COLUMN_SUMS : 1][Form::VECTOR];
 };
 
-// Pieces under 16 bytes pass through registers, so unrolling keeps several of them in flight.
+// Parked vectors arrive in groups of Parking::GROUP, and the first sweep adds up each as it lands.
+// A wait must name a constant number of groups, so empty ones keep that many behind the one needed.
+constexpr int GROUPS_BEHIND = 3;
+
+template <int GROUP>
+BN_INLINE void close_last_groups(int kept) {
+  close_group();
+#pragma unroll
+  for (int groups = 1; groups <= GROUPS_BEHIND; ++groups)
+    if (kept < groups * GROUP) close_group();
+}
+
+BN_INLINE void await_next_group() {
+  wait_groups_but<GROUPS_BEHIND>();
+  close_group();
+}
+
+// Starts the copies of `count` steps, which is at most N.
+template <class Parking, int N, class Arguments, class Form>
+BN_INLINE void park_steps(const Arguments& args, const Tile<Form>& tile, typename Form::Index slab,
+                          int first, int count, int buffer = 0) {
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    if (i < count)
+      Parking::park(args, locate(args, tile.place(slab, first + i)), tile.parked(buffer + first + i));
+}
+
 template <class Parking, class Arguments, class Form>
 BN_INLINE void park_tile(const Arguments& args, const Tile<Form>& tile, typename Form::Index slab,
                          int buffer = 0) {
-  constexpr int UNROLLED = Form::COLUMN_STEPS ? 1 : Parking::NARROW ? 8 : 2;
+  constexpr int GROUP = GROUP_OF<Parking>;
   const int kept = min(int(tile.tiling.keep), tile.steps(slab));
-#pragma unroll UNROLLED
-  for (int step = 0; step < kept; ++step)
-    Parking::park(args, locate(args, tile.place(slab, step)), tile.parked(buffer + step));
+  if constexpr (Form::COLUMN_STEPS > 0) {
+    park_steps<Parking, Form::COLUMN_STEPS>(args, tile, slab, 0, kept, buffer);
+  } else {
+    int step = 0;
+#pragma unroll 1
+    for (; step + GROUP <= kept; step += GROUP) {
+      park_steps<Parking, GROUP>(args, tile, slab, opaque(step), GROUP);
+      close_group();
+    }
+    park_steps<Parking, GROUP - 1>(args, tile, slab, step, kept - step);
+    close_last_groups<GROUP>(kept);
+  }
 }
 
 template <class Sweep, class Parking, class Form, class Arguments>
 struct Sweeper {
   using Totals = typename Sweep::Totals;
-  static constexpr int BATCH = Sweep::BATCH, LANES = Form::LANES;
-  // A few vectors are summed afresh and then merged. That keeps a pivot that is an outlier from
-  // spoiling more than 16 elements, and shortens the chain of additions.
+  static constexpr int BATCH = HALVED<Sweep::BATCH, BN_THRIFT>, GROUP = GROUP_OF<Parking>;
+  static constexpr int LANES = Form::LANES;
+  // A run of a few vectors is summed afresh and then merged. That keeps a pivot that is an outlier
+  // from spoiling more than 16 elements, and shortens the chain of additions.
   static constexpr bool AFRESH = Totals::FIELDS && (Sweep::PIVOTS || !Form::COLUMNS);
-  static constexpr int FEW = 16 * LANES / Form::VECTOR < BATCH ? 16 * LANES / Form::VECTOR : BATCH;
-  // Where each lane has totals of its own, its 16 elements take several batches.
-  static constexpr int RUN = AFRESH && LANES > 1 && 16 * LANES / Form::VECTOR > BATCH ? 16 : BATCH;
+  static constexpr int RUN = 16 * LANES / Form::VECTOR;
+  // Where each lane has totals of its own, a run takes several batches.
+  static constexpr bool LONG_RUNS = AFRESH && LANES > 1;
 
   const Arguments& args;
   const Tile<Form>& tile;
@@ -41,39 +87,57 @@ struct Sweeper {
   ColumnSums<Form>* sums;
   typename Sweep::Coefficients cells[LANES];
   Totals fresh[LANES];
+  // In vectors.
+  int in_fresh = 0, in_totals = 0;
 
   BN_INLINE void run() {
     const int steps = tile.steps(tile.slab);
     if constexpr (Sweep::COEFFICIENTS) read_coefficients(steps);
+    restart();
+    const auto next = tile.next_slab();
+    const bool refills = Sweep::LAST && Parking::USED && !tile.two_buffers() && tile.steps(next) > 0;
     if constexpr (Form::COLUMN_STEPS > 0) {
       if (Parking::USED && Sweep::LEVEL == 0) {
         wait_parked();
-        if (tile.two_buffers())
-          park_tile<Parking>(args, tile, tile.slab + tile.slab_stride, tile.next_buffer());
+        if (tile.two_buffers()) park_tile<Parking>(args, tile, next, tile.next_buffer());
       }
 #pragma unroll
       for (int step = 0; step < Form::COLUMN_STEPS; step += BATCH)
-        if (step < steps) batch(step, 1, step, steps - step, Parking::USED);
+        if (step < steps) batch<BATCH>(step, 1, steps - step, Parking::USED, refills);
     } else {
       const int kept = Parking::USED ? min(int(tile.tiling.keep), steps) : 0;
       // The streamed vectors go first, which gives the parked ones time to arrive.
 #pragma unroll 1
       for (int on_chip = 0; on_chip <= Parking::USED; ++on_chip) {
-        if (on_chip && Sweep::LEVEL == 0) wait_parked();
-        const int low = on_chip ? 0 : kept, high = on_chip ? kept : steps;
-        if (RUN > BATCH) restart();
-#pragma unroll 1
-        for (int done = 0; done < high - low; done += BATCH) {
-          if (Sweep::LEVEL % 2) batch(high - 1 - done, -1, done, high - low - done, on_chip);
-          else batch(low + done, 1, done, high - low - done, on_chip);
+        const int direction = Sweep::LEVEL % 2 && !on_chip ? -1 : 1;
+        int first = direction > 0 ? kept : steps - 1, left = steps - kept;
+        if (on_chip) {
+          first = whole_groups(kept, refills);
+          left = kept - first;
+          if (Sweep::LEVEL == 0) wait_parked();
         }
+#pragma unroll 1
+        for (; left > 0; left -= BATCH, first += BATCH * direction)
+          batch<BATCH>(opaque(first), direction, left, on_chip, on_chip && refills);
       }
+      if (refills) close_last_groups<GROUP>(kept);
     }
+    if (LONG_RUNS && in_fresh) merge_run(in_fresh);
   }
 
-  BN_INLINE auto place(typename Form::Index slab, int step) const {
-    return locate(args, tile.place(slab, step));
+  // These need no tests. Returns the step after them.
+  BN_INLINE int whole_groups(int kept, bool refills) {
+    int step = 0;
+#pragma unroll 1
+    for (; step + GROUP <= kept; step += GROUP) {
+      if (Sweep::LEVEL == 0) await_next_group();
+      batch<GROUP>(opaque(step), 1, GROUP, true, refills);
+      if (refills) close_group();
+    }
+    return step;
   }
+
+  BN_INLINE auto place(int step) const { return locate(args, tile.place(tile.slab, step)); }
 
   BN_INLINE void read_coefficients(int steps) {
     __syncthreads();
@@ -87,59 +151,65 @@ struct Sweeper {
   }
 
   BN_INLINE void restart() {
+    in_fresh = 0;
 #pragma unroll
-    for (int lane = 0; lane < LANES; ++lane) fresh[lane] = AFRESH ? Sweep::empty() : totals[lane];
+    for (int lane = 0; lane < LANES; ++lane) fresh[lane] = Sweep::empty();
   }
 
-  // All of a batch's loads are issued before the first is used.
-  BN_INLINE void batch(int first, int direction, int done, int left, bool on_chip) {
+  BN_INLINE void merge_run(int vectors) {
+    const bool is_first = LONG_RUNS && in_totals == 0;
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) {
+      Sweep::set_count(fresh[lane], vectors * (Form::VECTOR / LANES));
+      if (LONG_RUNS) Sweep::set_count(totals[lane], in_totals);
+    }
+    if (is_first) {
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) totals[lane] = fresh[lane];
+    } else {
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) totals[lane] = Sweep::merged(totals[lane], fresh[lane]);
+    }
+    in_totals += vectors;
+    restart();
+  }
+
+  // Takes N steps, or the `left` that remain. All its loads are issued before the first is used.
+  // Each slot takes the next tile's vector as soon as it is free, so that reads overlap writes.
+  template <int N>
+  BN_INLINE void batch(int first, int direction, int left, bool on_chip, bool refills) {
     // Zeroed, because ptxas keeps a register that may stay unset alive through the whole kernel.
-    typename Sweep::Inputs inputs[BATCH] = {};
+    typename Sweep::Inputs inputs[N] = {};
     if (on_chip) load<true>(inputs, first, direction, left);
     else load<false>(inputs, first, direction, left);
-    compute<0>(inputs, first, direction, done, left);
-    if (Sweep::LAST && on_chip && !tile.two_buffers()) refill(first, direction, left);
+    compute<0>(inputs, first, direction, left, on_chip);
+    if (refills)
+      park_steps<Parking, N>(args, tile, tile.next_slab(), first, left);
+    if (LONG_RUNS && (in_fresh += min(left, N)) + Sweep::BATCH > RUN) merge_run(in_fresh);
   }
 
   // A recursion, because NVRTC declines to unroll a large loop and then keeps `inputs` in memory.
-  template <int I>
-  BN_INLINE void compute(const typename Sweep::Inputs (&inputs)[BATCH], int first, int direction,
-                         int done, int left) {
+  template <int I, int N>
+  BN_INLINE void compute(const typename Sweep::Inputs (&inputs)[N], int first, int direction,
+                         int left, bool on_chip) {
+    constexpr int FEW = RUN < N ? RUN : N;
     constexpr bool STARTS = I % FEW == 0, ENDS = (I + 1) % FEW == 0;
     if (STARTS && I > 0 && I >= left) return;
-    if (STARTS && RUN == BATCH) restart();
     const int step = first + I * direction;
     if (STARTS || I < left)
-      Sweep::compute(args, place(tile.slab, step), inputs[I], cells, fresh,
-                     STARTS && (RUN == BATCH || done % RUN == 0),
-                     sums[Form::COLUMN_STEPS ? step : 0]);
-    if (ENDS && (RUN == BATCH || left <= BATCH || (done + BATCH) % RUN == 0)) {
-#pragma unroll
-      for (int lane = 0; lane < LANES; ++lane)
-        totals[lane] = AFRESH ? Sweep::merged(totals[lane], fresh[lane]) : fresh[lane];
-      if (RUN > BATCH) restart();
-    }
-    if constexpr (I + 1 < BATCH) compute<I + 1>(inputs, first, direction, done, left);
+      Sweep::compute(args, place(step), inputs[I], cells, AFRESH ? fresh : totals,
+                     STARTS && in_fresh == 0, on_chip, sums[Form::COLUMN_STEPS ? step : 0]);
+    if (AFRESH && !LONG_RUNS && ENDS) merge_run(min(left - (I + 1 - FEW), FEW));
+    if constexpr (I + 1 < N) compute<I + 1>(inputs, first, direction, left, on_chip);
   }
 
-  template <bool ON_CHIP>
-  BN_INLINE void load(typename Sweep::Inputs* inputs, int first, int direction, int left) const {
+  template <bool ON_CHIP, int N>
+  BN_INLINE void load(typename Sweep::Inputs (&inputs)[N], int first, int direction, int left) const {
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
+    for (int i = 0; i < N; ++i) {
       const int step = first + i * direction;
       if (i == 0 || i < left)
-        inputs[i].load(args, place(tile.slab, step), tile.parked(tile.buffer + step), ON_CHIP);
-    }
-  }
-
-  // Each slot takes the next tile's vector as soon as it is free, so that reads overlap writes.
-  BN_INLINE void refill(int first, int direction, int left) const {
-    const auto next = tile.slab + tile.slab_stride;
-    if (tile.steps(next) == 0) return;
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      const int step = first + i * direction;
-      if (i == 0 || i < left) Parking::park(args, place(next, step), tile.parked(step));
+        inputs[i].load(args, place(step), tile.parked(tile.buffer + step), ON_CHIP);
     }
   }
 };

@@ -24,7 +24,8 @@ struct Tiling {
   u64 folded_rows, team_bits;
   // Byte offsets into shared memory, whose start is scratch space.
   u64 totals, totals_stride, coefficients, terms, parked;
-  Divisor by_width;
+  u64 slab_stride;
+  Divisor by_width, by_parts, by_slots, by_rows;
 };
 
 // Counts elements along the threads' two directions. A vector's lanes lie along one of them.
@@ -76,7 +77,7 @@ struct Tile {
   static constexpr unsigned ALONG = Form::VECTOR / ACROSS;
 
   const Tiling& tiling;
-  unsigned slot, part, slab_stride;
+  unsigned slot, part;
   Index slab, first_walked;
   int own_steps;
   // The first step of the buffer that this tile's vectors are parked in.
@@ -84,23 +85,27 @@ struct Tile {
 
   BN_INLINE explicit Tile(const Tiling& tiling) : tiling(tiling) {
     const unsigned slots = tiling.slots, rows = tiling.rows, parts = tiling.parts;
-    const unsigned row = Form::COLUMNS ? threadIdx.x / slots : threadIdx.x % rows;
-    slot = Form::COLUMNS ? threadIdx.x % slots : threadIdx.x / rows;
-    part = blockIdx.x % parts;
-    slab = blockIdx.x / parts;
-    slab_stride = gridDim.x / parts;
+    const unsigned outer = (Form::COLUMNS ? tiling.by_slots : tiling.by_rows).into(threadIdx.x);
+    const unsigned inner = threadIdx.x - outer * (Form::COLUMNS ? slots : rows);
+    const unsigned row = Form::COLUMNS ? outer : inner;
+    slot = Form::COLUMNS ? inner : outer;
+    slab = team();
+    part = blockIdx.x - team() * parts;
     const Index span = Index(tiling.steps) * rows, start = part * span, walk = tiling.walk;
     const unsigned vectors = min(span, walk - start);
-    own_steps = threadIdx.x < slots * rows ? (vectors + rows - 1 - row) / rows : 0;
+    own_steps = threadIdx.x < slots * rows ? tiling.by_rows.into(vectors + rows - 1 - row) : 0;
     first_walked = (start + row) * ALONG;
   }
 
+  // Blocks that share their slabs have the same one.
+  BN_INLINE unsigned team() const { return tiling.by_parts.into(blockIdx.x); }
+  BN_INLINE Index next_slab() const { return slab + unsigned(tiling.slab_stride); }
   BN_INLINE bool remains() const { return slab < Index(tiling.slabs); }
   BN_INLINE bool two_buffers() const { return Form::COLUMN_STEPS && tiling.buffers == 2; }
   BN_INLINE int next_buffer() const { return two_buffers() ? int(tiling.keep) - buffer : 0; }
 
   BN_INLINE void advance() {
-    slab += slab_stride;
+    slab = next_slab();
     buffer = next_buffer();
   }
 
@@ -156,8 +161,8 @@ struct Tile {
   }
 
   BN_INLINE Slot parked(int step) const {
-    unsigned char* start = shared<unsigned char>(tiling.parked);
-    return {start + step * unsigned(tiling.parked_step_bytes), unsigned(tiling.parked_threads)};
+    return {unsigned(tiling.parked), step * unsigned(tiling.parked_step_bytes),
+            unsigned(tiling.parked_threads)};
   }
 };
 

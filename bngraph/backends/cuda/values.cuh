@@ -60,12 +60,13 @@ BN_INLINE void store_element(T* array, Offset offset, V value) {
 
 // One thread's place among the vectors that wait in shared memory. Threads lie side by side.
 struct Slot {
-  unsigned char* step;
-  unsigned threads;
+  // In bytes: where parked vectors start, and this step's among them.
+  unsigned start, step, threads;
 
   template <class Piece>
   BN_INLINE Piece* piece(unsigned bytes_before) const {
-    return reinterpret_cast<Piece*>(step + bytes_before * threads) + threadIdx.x;
+    const unsigned own = start + bytes_before * threads + threadIdx.x * unsigned(sizeof(Piece));
+    return reinterpret_cast<Piece*>(shared_memory() + own + step);
   }
 };
 

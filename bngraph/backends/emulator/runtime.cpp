@@ -40,7 +40,7 @@ constexpr int FAULT_SIGNALS[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP};
 
 enum class State { ready, at_shuffle, at_barrier, polling, done };
 
-struct Copy { void* slot; const void* from; };
+struct Copy { void* slot; const void* from; unsigned bytes; uint64_t group; };
 
 struct Thread {
   Fiber fiber;
@@ -48,6 +48,7 @@ struct Thread {
   int barrier_line, shuffle_mask;
   uint64_t offered, received;
   std::vector<Copy> parked;
+  uint64_t closed_groups;
 };
 
 struct Block {
@@ -137,17 +138,22 @@ void park(void* slot, const void* from, unsigned bytes) {
     fail("a slot at byte %td is outside the %zu bytes of shared memory", offset,
          size_t(launch->shared_bytes));
   if (offset % bytes) fail("a %u-byte slot at byte %td is misaligned", bytes, offset);
-  if (bytes < 16) return load(slot, from, bytes);
+  if (bytes < 4) return load(slot, from, bytes);
   // The copy may land at any time before the wait, so neither the old nor the new value shows.
   count_load(from, bytes);
   memset(slot, POISON, bytes);
-  thread->parked.push_back({slot, from});
+  thread->parked.push_back({slot, from, bytes, thread->closed_groups});
 }
 
-void wait_parked() {
+void close_group() { ++thread->closed_groups; }
+
+void wait_groups_but(unsigned latest) {
+  auto& copies = thread->parked;
+  size_t due = 0;
+  while (due < copies.size() && copies[due].group + latest < thread->closed_groups) ++due;
   // Copies in flight are not ordered: newest first, so that two into one slot go wrong.
-  for (; !thread->parked.empty(); thread->parked.pop_back())
-    memcpy(thread->parked.back().slot, thread->parked.back().from, 16);
+  for (size_t i = due; i--;) memcpy(copies[i].slot, copies[i].from, copies[i].bytes);
+  copies.erase(copies.begin(), copies.begin() + due);
 }
 
 void sync_threads(int line) {
@@ -202,8 +208,9 @@ unsigned short to_half(float value) {
   return sign | (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
 }
 
-Runtime runtime = {{}, {}, {}, {}, nullptr, load, store, park, wait_parked, sync_threads,
-                   shuffle_xor, add_to_counter, read_counter, from_half, to_half, trap};
+Runtime runtime = {{}, {}, {}, {}, nullptr, load, store, park, close_group, wait_groups_but,
+                   sync_threads, shuffle_xor, add_to_counter, read_counter, from_half, to_half,
+                   trap};
 
 // ---- The scheduler
 

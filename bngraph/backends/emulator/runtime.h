@@ -11,7 +11,8 @@ struct Runtime {
   void (*load)(void* to, const void* from, unsigned bytes);
   void (*store)(void* to, const void* from, unsigned bytes);
   void (*park)(void* slot, const void* from, unsigned bytes);
-  void (*wait_parked)();
+  void (*close_group)();
+  void (*wait_groups_but)(unsigned latest);
   void (*sync_threads)(int line);
   void (*shuffle_xor)(void* value, unsigned bytes, int mask);
   unsigned (*add_to_counter)(unsigned* counter, unsigned amount);

@@ -41,7 +41,7 @@ ROUNDS_BODY = """
   for (int round = 0; round < args.n; ++round) {
     float* row = y + round * gridDim.x;
     if (t == blockDim.x - 1) store_shared_by_blocks(row + blockIdx.x, value);
-    meet(args.counters, gridDim.x);
+    meet(args.counters, gridDim.x, !blockIdx.x);
     float total = 0;
     for (unsigned b = 0; b < gridDim.x; ++b) total += load_shared_by_blocks(row + b);
     value = total / gridDim.x + blockIdx.x;

@@ -1,4 +1,4 @@
-"""Generated kernels compile with NVRTC 12 and 13, for sm_80 and sm_90, and keep to registers."""
+"""Generated kernels compile with NVRTC 12 and 13, for each architecture, and keep to registers."""
 
 import itertools
 from functools import cache, partial
@@ -17,6 +17,7 @@ from bngraph.schedule.setting import Setting
 from tests.backends.cuda.skeletons import SKELETONS
 
 TARGETS = [(13, 90), (12, 80), (12, 90), (13, 80)]
+OTHER_TARGETS = [(12, 70), (13, 75), (13, 89), (13, 100), (13, 120)]
 CARDS = {80: DEVICES["a100"], 90: DEVICES["h100"]}
 DTYPES = ["float16", "float32", "bfloat16", "float64"]
 
@@ -52,6 +53,22 @@ def with_targets(cases):
 @pytest.mark.parametrize("skeleton", SKELETONS, ids=str)
 def test_every_path_through_the_skeleton(skeleton, target):
     assert_no_spills(skeleton.plans(), *target)
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("target", OTHER_TARGETS, ids=str)
+@pytest.mark.parametrize(
+    ("rule", "options", "shape"),
+    [
+        (rules.batch_norm, {"layout": "NHWC"}, (128, 56, 56, 256)),
+        (rules.batch_norm, {"layout": "NCHW"}, (128, 256, 56, 56)),
+        (rules.batch_norm, {"layout": "NCHW"}, (128, 1024, 14, 14)),
+        (rules.layer_norm, {}, (16384, 4096)),
+    ],
+    ids=["NHWC", "NCHW", "narrow", "rows"],
+)
+def test_older_and_newer_architectures(rule, options, shape, target):
+    assert_no_spills(plans_of(rule, options, shape, "float16", 90), *target)
 
 
 @pytest.mark.sample(4)

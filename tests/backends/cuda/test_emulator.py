@@ -39,16 +39,30 @@ FAULTS = {
     "split_barrier": ("if (t < 32) __syncthreads();\nelse __syncthreads();", {}, "different"),
     "lone_shuffle": ("if (t != 40) shuffle_xor(1.f, 1);", {}, "only 31 threads of warp 1"),
     "part_warp": ("shuffle_xor(1.f, 1);", {"threads": 48}, "only 16 threads of warp 1"),
-    "plain_launch": ("meet(args.counters, 1);", {}, "needs a cooperative launch"),
-    "absent_block": ("if (blockIdx.x) meet(args.counters, 4);", MEETING, "deadlock: 3 blocks"),
-    "wrong_parties": ("meet(args.counters, 3);", MEETING, "deadlock: 1 blocks"),
-    "no_counter": ("meet(args.counters + 64, 4);", MEETING, "atomic at byte 256 is outside"),
+    "plain_launch": ("meet(args.counters, 1, !blockIdx.x);", {}, "needs a cooperative launch"),
+    "absent_block": (
+        "if (blockIdx.x) meet(args.counters, 4, !blockIdx.x);",
+        MEETING,
+        "deadlock: 3 blocks",
+    ),
+    "wrong_parties": (
+        "meet(args.counters, 3, blockIdx.x % 3 == 0);",
+        MEETING,
+        "deadlock: 1 blocks",
+    ),
+    "no_counter": (
+        "meet(args.counters + 64, 4, !blockIdx.x);",
+        MEETING,
+        "atomic at byte 256 is outside",
+    ),
 }
 FAULTY = {name: kernel(name, body) for name, (body, _, _) in FAULTS.items()}
 RACY = {
     "no_barrier": kernel("no_barrier", CENTRE_BODY.replace("__syncthreads();", "")),
     "no_wait": kernel("no_wait", CENTRE_BODY.replace("wait_parked();", "")),
-    "no_meeting": kernel("no_meeting", ROUNDS_BODY.replace("meet(args.counters, gridDim.x);", "")),
+    "no_meeting": kernel(
+        "no_meeting", ROUNDS_BODY.replace("meet(args.counters, gridDim.x, !blockIdx.x);", "")
+    ),
     "reused_row": kernel("reused_row", ROUNDS_BODY.replace("y + round * gridDim.x", "y")),
 }
 UNSET = kernel("unset", "if (t < 4) store(y + t, shared[t]); __syncthreads(); shared[t % 4] = 1;")

@@ -49,7 +49,7 @@ def test_spills_are_reported():
     body = """
     float kept[64];
     _Pragma("unroll") for (int k = 0; k < 64; ++k) kept[k] = load_shared_by_blocks(x + k * t);
-    meet(args.counters, 2);
+    meet(args.counters, 2, !blockIdx.x);
     _Pragma("unroll") for (int k = 0; k < 64; ++k) store(y + k * t, kept[k]);"""
     cubin = find_nvrtc().compile(kernels.kernel("crowded", body, bounds="1024, 2"), 90)
     assert cubin.registers == 32

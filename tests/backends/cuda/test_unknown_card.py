@@ -109,7 +109,10 @@ def test_one_switch_turns_barriers_off(mock_cuda, monkeypatch):
 
 
 def test_a_barrier_that_waits_too_long_traps():
-    emulator, impatient = Emulator(), kernels.kernel("impatient", "meet<0>(args.counters, 2);")
+    emulator, impatient = (
+        Emulator(),
+        kernels.kernel("impatient", "meet<0>(args.counters, 2, !blockIdx.x);"),
+    )
     x = emulator.from_numpy(np.zeros(1, np.float32))
     with pytest.raises(KernelFault, match="trapped"):
         kernels.launch(emulator, impatient, x, x, blocks=2, cooperative=True)
