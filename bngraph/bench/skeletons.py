@@ -22,7 +22,7 @@ from bngraph.schedule.setting import Setting
 MANY_SMS = replace(TINY, sm_count=48)
 ROOMY = replace(TINY, shared_per_sm=100 << 10, shared_per_block=99 << 10)
 # Plans with these have further launches that lack them.
-_OF_ONE_LAUNCH = {"column sums", "two levels"}
+_OF_ONE_LAUNCH = {"column sums", "held", "bands", "long rows", "sums across cells", "two levels"}
 
 
 def traits_of(launches: Iterable[PlannedLaunch]) -> set[str]:
@@ -44,6 +44,10 @@ def traits_of(launches: Iterable[PlannedLaunch]) -> set[str]:
             "narrow": launch.parked and geometry.vector * geometry.item_bytes < 16,
             "wide cells": geometry.columns and geometry.width > 1,
             "column sums": group.column_sums,
+            "held": geometry.held,
+            "bands": geometry.bands > 1,
+            "long rows": launch.demands.rows and tiling.shape.rows > 32,
+            "sums across cells": group.column_sums and geometry.columns,
             "two levels": group.rounds,
             "chain": len(group.stages) > 1,
             "scattered": "scattered" in geometry.access.values(),
@@ -57,6 +61,14 @@ def traits_of(launches: Iterable[PlannedLaunch]) -> set[str]:
 def deviation_norm(x: bg.Tensor, scale: bg.Tensor, *, eps: float = 1e-5) -> bg.Tensor:
     centred = x - x.mean("d")
     return centred / (bg.abs(centred).mean("d") + eps) * scale
+
+
+@bg.rule(x="n c ...", scale=bg.param("c", init=1), bias=bg.param("c", init=0))
+def channels_first_layer_norm(
+    x: bg.Tensor, scale: bg.Tensor, bias: bg.Tensor, *, eps: float = 1e-5
+) -> bg.Tensor:
+    centred = x - x.mean("c")
+    return centred * bg.rsqrt((centred**2).mean("c") + eps) * scale + bias
 
 
 @dataclass(frozen=True)
@@ -112,6 +124,9 @@ SKELETONS = [
     Skeleton(rules.batch_norm_add_relu, (5, 12, 14, 48), "float16", "bits", NHWC),
     Skeleton(rules.masked_batch_norm, (9, 6, 200), "float32", "runs, parks"),
     Skeleton(rules.layer_norm, (377, 264), "bfloat16", "column sums, two buffers", {}, ROOMY),
+    Skeleton(rules.adaptive_layer_norm, (3, 22, 2040), "float16", "bands, long rows", {}, ROOMY),
+    Skeleton(rules.layer_norm, (44, 2048), "bfloat16", "held, long rows", {}, ROOMY),
+    Skeleton(channels_first_layer_norm, (5, 70, 104), "float16", "sums across cells", {}, ROOMY),
     Skeleton(rules.group_norm, (5, 12, 10, 12), "float32", "two levels", {"groups": 3}),
     Skeleton(rules.group_norm, (5, 10, 12, 48), "float16", "two levels", {"groups": 6, **NHWC}),
     Skeleton(deviation_norm, (70, 520), "float32", "chain, parks"),

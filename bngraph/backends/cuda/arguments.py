@@ -104,6 +104,12 @@ class Arguments:
             self._sizes[node] = self._constant("double", name, partial(_size, node.attr))
         return CudaValue(self._sizes[node], "double")
 
+    def reciprocal(self, size: Node) -> CudaValue:
+        field = f"over_{self.size(size).text.removeprefix('args.')}"
+        return CudaValue(
+            self._constant("double", field, partial(_size, size.attr, power=-1)), "double"
+        )
+
     def offsets(self, name: str) -> str:
         """A function from a place to the array's offset. Arrays with equal strides share one."""
         geometry = self.launch.geometry
@@ -216,8 +222,8 @@ def _by_run(_: Plan, launch: PlannedLaunch) -> bytes:
     return _divisor(launch.geometry.ragged.vectors, launch)
 
 
-def _size(axes: Sequence[str], plan: Plan, _: PlannedLaunch) -> bytes:
-    return struct.pack("d", math.prod(math.prod(plan.lengths[axis]) for axis in axes))
+def _size(axes: Sequence[str], plan: Plan, _: PlannedLaunch, power: int = 1) -> bytes:
+    return struct.pack("d", math.prod(math.prod(plan.lengths[axis]) for axis in axes) ** power)
 
 
 def _divisor(divisor: int, launch: PlannedLaunch) -> bytes:
@@ -233,7 +239,8 @@ def _tiling_words(launch: PlannedLaunch) -> list[int]:
     geometry, tiling, shape = launch.geometry, launch.tiling, launch.tiling.shape
     team_bits = min(WARP, shape.threads // shape.slab_cells).bit_length() - 1
     across = parked_threads(shape)
-    divisors = geometry.width, tiling.parts, shape.slots, shape.rows
+    slab_stride = tiling.blocks // tiling.parts // geometry.bands
+    divisors = geometry.width, tiling.parts, shape.slots, shape.rows, slab_stride
     return [
         *(geometry.cells, geometry.width, geometry.walk, geometry.nested),
         *(tiling.slabs, shape.slab_cells, shape.slots, shape.rows),
@@ -241,6 +248,6 @@ def _tiling_words(launch: PlannedLaunch) -> list[int]:
         *(tiling.buffers, across, across * launch.demands.parked_bytes),
         *(folded_rows(shape, geometry.columns), team_bits),
         *tiling.layout,
-        tiling.blocks // tiling.parts,
+        *(slab_stride, tiling.slabs // geometry.bands),
         *(word for each in divisors for word in divisor_words(each, 32)),
     ]

@@ -36,9 +36,9 @@ struct Totals {
 };
 
 // Merges the threads of a warp whose lanes differ only in the bits from `low` up to `high`.
-template <class Sweep, class Totals>
+template <class Sweep, int UNROLLED = 1, class Totals>
 BN_INLINE void merge_in_warp(Totals& total, unsigned low, unsigned high) {
-#pragma unroll 1
+#pragma unroll UNROLLED
   for (unsigned mask = low; mask < high; mask *= 2) {
     Totals other = total;
 #pragma unroll
@@ -160,6 +160,21 @@ BN_INLINE void fold_block(const Tile<Form>& tile, Totals (&own)[Form::LANES], To
   gather<Sweep, 1>(tile, rows_left * width, from_scratch, deliver);
 }
 
+// Gives every thread of a row the same totals, with one barrier or none. The halves of the scratch
+// space take turns, so a thread may write again while others still read.
+template <class Sweep, class Form, class Totals>
+BN_INLINE void fold_row(Tile<Form>& tile, Totals& total) {
+  const unsigned rows = tile.tiling.rows, warps = rows / WARP;
+  if (rows <= WARP) return merge_in_warp<Sweep>(total, 1, rows);
+  merge_in_warp<Sweep, 5>(total, 1, WARP);
+  tile.second_half = !tile.second_half;
+  Totals* scratch = tile.template shared<Totals>(tile.second_half * (tile.tiling.totals / 32 * 16));
+  if (threadIdx.x % WARP == 0) scratch[threadIdx.x / WARP] = total;
+  __syncthreads();
+  total = scratch[tile.slot * warps + (threadIdx.x & (warps - 1))];
+  merge_in_warp<Sweep>(total, 1, warps);
+}
+
 // Leaves each cell's totals in shared memory, from the partials of the blocks that shared it.
 template <class Sweep, class Form, class Totals>
 BN_INLINE void fold_partials(const Tile<Form>& tile, const Totals* partials) {
@@ -226,21 +241,23 @@ BN_INLINE double over_neighbours(const Tile& tile, unsigned which) {
 // Adds up the block's rows of one sum down the columns, and stores that share of it.
 template <class Form, class Real, class Sums>
 BN_INLINE void store_share(const Tile<Form>& tile, const Sums* sums, int which, Real* shares) {
-  const unsigned slots = tile.tiling.slots, span = unsigned(tile.tiling.rows) * Form::VECTOR;
-  const unsigned columns = unsigned(tile.tiling.walk) * Form::VECTOR;
+  constexpr int ALONG = Tile<Form>::ALONG;
+  const unsigned slots = tile.tiling.slots, span = unsigned(tile.tiling.rows) * ALONG;
+  const unsigned columns = unsigned(tile.tiling.walk) * ALONG;
   Real* scratch = tile.template shared<Real>(0);
 #pragma unroll
   for (int step = 0; step < Form::COLUMN_STEPS; ++step) {
     __syncthreads();
 #pragma unroll
-    for (int lane = 0; lane < Form::VECTOR; ++lane)
-      scratch[threadIdx.x * Form::VECTOR + lane] = sums[step].of[which][lane];
+    for (int lane = 0; lane < ALONG; ++lane)
+      scratch[threadIdx.x * ALONG + lane] = sums[step].of[which][lane];
     __syncthreads();
 #pragma unroll 1
     for (unsigned at = threadIdx.x; at < span && step * span + at < columns; at += blockDim.x) {
       Real total = 0;
 #pragma unroll 4
-      for (unsigned slot = 0; slot < slots; ++slot) total += scratch[slot * span + at];
+      for (unsigned slot = 0; slot < slots; ++slot)
+        total += scratch[Form::COLUMNS ? at * slots + slot : slot * span + at];
       store(shares + u64(blockIdx.x) * columns + step * span + at, total);
     }
   }

@@ -18,6 +18,7 @@ from bngraph.backends.cuda.expressions import (
     Kind,
     Names,
     Printer,
+    arithmetic,
     braces,
     plain_name,
     truth,
@@ -25,7 +26,7 @@ from bngraph.backends.cuda.expressions import (
 from bngraph.backends.cuda.planner.geometry import repeat_marker
 from bngraph.backends.cuda.planner.launch import PlannedLaunch
 from bngraph.backends.cuda.planner.plan import Plan
-from bngraph.backends.cuda.sweep_source import PART_KINDS, SweepSource, parking_source
+from bngraph.backends.cuda.sweep_source import PART_KINDS, SweepSource, parking_source, row_source
 from bngraph.backends.interface import Source
 from bngraph.graph.node import Node, walk
 from bngraph.schedule.groups import Round
@@ -78,12 +79,25 @@ def _write(plan: Plan, launch: PlannedLaunch) -> _Written:
     return name, text.replace(_NAME, name), writer.args.packer()
 
 
+class _CellPrinter(Printer):
+    """Given `reciprocal`, it divides by a size with one multiplication."""
+
+    reciprocal: Callable[[Node], CudaValue] | None = None
+
+    def compute(self, node: Node) -> CudaValue:
+        if self.reciprocal and node.op == "div" and node.args[1].op == "size":
+            return arithmetic(
+                "mul", self.operand(node.args[0], "double"), self.reciprocal(node.args[1])
+            )
+        return super().compute(node)
+
+
 class _KernelWriter:
     def __init__(self, plan: Plan, launch: PlannedLaunch) -> None:
         self.plan, self.launch, self.group = plan, launch, launch.group
         self.args = Arguments(plan, launch)
         self.sweeps = [SweepSource(self.args, level) for level in range(self.group.sweeps)]
-        self.names = Names()
+        self.names, self.rows = Names(), launch.demands.rows
         # What a cell's owner holds for the whole tile: inputs, and the results of small reductions.
         self.held: dict[Node, CudaValue] = {}
         self.totals = {
@@ -97,6 +111,7 @@ class _KernelWriter:
         body = self._body()
         levels = range(self.group.sweeps if self.launch.phase == "whole" else self.launch.level + 1)
         structs = [self.args.locator(), parking_source(self.args)]
+        structs += [row_source(self.args)] if self.launch.geometry.held else []
         structs += [self.sweeps[level].definition() for level in levels]
         blocks = _REGISTERS_PER_SM // (demands.most_threads * demands.registers)
         bounds = f"__launch_bounds__({demands.most_threads}, {blocks})"
@@ -124,6 +139,7 @@ class _KernelWriter:
             f"using Place = bn::{'RaggedPlace' if geometry.ragged else 'Place'}<Form>;",
             f"static constexpr bool COLUMNS = {truth(geometry.columns)}, "
             f"INTERLEAVED = {truth(geometry.interleaved)};",
+            f"static constexpr bool ROWS = {truth(demands.rows)}, HELD = {truth(geometry.held)};",
             f"static constexpr int VECTOR = {geometry.vector}, LANES = {geometry.lanes};",
             f"static constexpr int COLUMN_SUMS = {len(self.group.column_sums)}, "
             f"COLUMN_STEPS = {demands.column_steps};",
@@ -141,6 +157,11 @@ class _KernelWriter:
             lines.append(f"bn::ColumnSums<Form> sums[{launch.demands.column_steps or 1}] = {{}};")
         if launch.parked:
             lines.append("bn::park_tile<Parking>(args, tile, tile.slab);")
+        if launch.geometry.held:
+            lines += [
+                "Row row[Form::COLUMN_STEPS];",
+                "if (!BN_THRIFT) bn::hold_steady(args, tile, row);",
+            ]
         lines += braces("for (; tile.remains(); tile.advance())", self._tile())
         lines += [
             f"bn::store_share(tile, sums, {at}, {self.args.pointer(store.name)});"
@@ -157,6 +178,12 @@ class _KernelWriter:
         lines = self._load_cell_inputs(shared, "owns_cell")
         # State that is updated in place is among these: only the thread that writes it reads it.
         lines += self._load_cell_inputs(stored, "writes_cell")
+        if launch.parked and group.column_sums:
+            lines.append("bn::fetch_ahead<Parking>(args, tile);")
+        if launch.geometry.held:
+            lines += ["bn::hold(args, tile, row);"]
+        if self.rows:
+            lines += [f"{each.name}::Coefficients cell{each.level} = {{}};" for each in self.sweeps]
         if launch.phase == "merge":
             lines += self._merge()
         for level in range(len(group.stages) + 1):
@@ -166,7 +193,7 @@ class _KernelWriter:
             lines += self._cell_work(self.sweeps[level] if publishes else None, stores)
             if level in launch.sweeps:
                 lines += self._sweep(self.sweeps[level])
-            if stores and group.stages and not publishes:
+            if stores and group.stages and not (publishes or self.rows):
                 # The next tile's totals must not arrive while these are read.
                 lines.append("__syncthreads();")
         return lines
@@ -195,6 +222,11 @@ class _KernelWriter:
         return self.args.pointer(name, sweep.totals_type, f"{what}{sweep.level}")
 
     def _sweep(self, sweep: SweepSource) -> list[str]:
+        if self.rows:
+            call = f"bn::sweep_row<{sweep.name}, Parking>(args, tile, sums, cell{sweep.level});"
+            if self.launch.geometry.held:
+                call = f"bn::sweep_held<{sweep.name}>(args, tile, sums, cell{sweep.level}, row);"
+            return [f"const auto row{sweep.level} = {call}" if sweep.stage else call]
         call = f"bn::sweep<{sweep.name}, Parking>(args, tile, sums"
         if not sweep.stage:
             return [f"{call});"]
@@ -247,7 +279,8 @@ class _KernelWriter:
         values = dict(zip(published, printer.print(published), strict=True))
         lines = printer.lines
         if sweep:
-            lines.append(f"auto& cell = tile.coefficients<{sweep.name}>(threadIdx.x);")
+            shared = f"tile.coefficients<{sweep.name}>(threadIdx.x)"
+            lines.append(f"auto& cell = {f'cell{sweep.level}' if self.rows else shared};")
         for (node, part), field in fields.items():
             value = values[node]
             text = (
@@ -261,7 +294,7 @@ class _KernelWriter:
             if repeat_marker(store.name) in self.launch.geometry.access:
                 statement = f"if ({self._cell_offset(repeat_marker(store.name))} == 0) {statement}"
             printer.lines.append(statement)
-        writing = braces("if (tile.part == 0)", printer.lines) if stored else []
+        writing = braces("if (tile.leads())", printer.lines) if stored else []
         return braces("if (tile.owns_cell())", lines + writing)
 
     def _printer(self, roots: Sequence[Node]) -> Printer:
@@ -278,13 +311,18 @@ class _KernelWriter:
             elif node.op == "input":
                 leaves[node] = self.held.get(node) or self.args.number(self.group.loads[node])
         group = self.group
-        printer = Printer(
+        printer = _CellPrinter(
             "double", leaves, lambda node, _: leaves[node], self.names, group.labels, group.exact
         )
+        # Every warp repeats a row's work. Float32 cannot tell the product from the quotient.
+        if self.rows and not (self.launch.precision.double or group.exact):
+            printer.reciprocal = self.args.reciprocal
         printer.lines += [f"const auto {name} = {self._fetch(s)};" for s, name in fetched.items()]
         return printer
 
     def _fetch(self, sweep: SweepSource) -> str:
+        if self.rows:
+            return f"row{sweep.level}"
         if self.launch.phase == "whole" or sweep.level == self.launch.level:
             return f"tile.totals<{sweep.name}>(threadIdx.x)"
         return f"{sweep.name}::Totals::received({self._exchange(sweep, 'totals')} + tile.cell())"

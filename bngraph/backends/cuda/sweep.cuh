@@ -20,7 +20,7 @@ constexpr int GROUP_OF = HALVED<Parking::GROUP, BN_THRIFT / 2>;
 // A thread's sums down the columns, for one of its steps. They last from tile to tile.
 template <class Form>
 struct ColumnSums {
-  typename Form::Real of[Form::COLUMN_SUMS ? Form::COLUMN_SUMS : 1][Form::VECTOR];
+  typename Form::Real of[Form::COLUMN_SUMS ? Form::COLUMN_SUMS : 1][Form::VECTOR / Form::LANES];
 };
 
 // Parked vectors arrive in groups of Parking::GROUP, and the first sweep adds up each as it lands.
@@ -56,7 +56,8 @@ BN_INLINE void park_tile(const Arguments& args, const Tile<Form>& tile, typename
   constexpr int GROUP = GROUP_OF<Parking>;
   const int kept = min(int(tile.tiling.keep), tile.steps(slab));
   if constexpr (Form::COLUMN_STEPS > 0) {
-    park_steps<Parking, Form::COLUMN_STEPS>(args, tile, slab, 0, kept, buffer);
+    constexpr int ALL = Form::COLUMN_STEPS;
+    if (kept > 0) park_steps<Parking, ALL>(args, tile, slab, 0, Form::HELD ? ALL : kept, buffer);
   } else {
     int step = 0;
 #pragma unroll 1
@@ -67,6 +68,15 @@ BN_INLINE void park_tile(const Arguments& args, const Tile<Form>& tile, typename
     park_steps<Parking, GROUP - 1>(args, tile, slab, step, kept - step);
     close_last_groups<GROUP>(kept);
   }
+}
+
+// With column sums, this comes before all that a tile waits for. Its own copies are then the
+// last group but one.
+template <class Parking, class Arguments, class Form>
+BN_INLINE void fetch_ahead(const Arguments& args, const Tile<Form>& tile) {
+  close_group();
+  if (tile.two_buffers()) park_tile<Parking>(args, tile, tile.next_slab(), tile.next_buffer());
+  close_group();
 }
 
 template <class Sweep, class Parking, class Form, class Arguments>
@@ -92,15 +102,12 @@ struct Sweeper {
 
   BN_INLINE void run() {
     const int steps = tile.steps(tile.slab);
-    if constexpr (Sweep::COEFFICIENTS) read_coefficients(steps);
+    if constexpr (Sweep::COEFFICIENTS && !Form::ROWS) read_coefficients(steps);
     restart();
     const auto next = tile.next_slab();
     const bool refills = Sweep::LAST && Parking::USED && !tile.two_buffers() && tile.steps(next) > 0;
     if constexpr (Form::COLUMN_STEPS > 0) {
-      if (Parking::USED && Sweep::LEVEL == 0) {
-        wait_parked();
-        if (tile.two_buffers()) park_tile<Parking>(args, tile, next, tile.next_buffer());
-      }
+      if (Parking::USED && Sweep::LEVEL == 0) wait_groups_but<1>();
 #pragma unroll
       for (int step = 0; step < Form::COLUMN_STEPS; step += BATCH)
         if (step < steps) batch<BATCH>(step, 1, steps - step, Parking::USED, refills);
@@ -223,6 +230,48 @@ BN_INLINE void sweep(const Arguments& args, const Tile<Form>& tile, ColumnSums<F
   for (int lane = 0; lane < Form::LANES; ++lane) totals[lane] = Sweep::empty();
   Sweeper<Sweep, Parking, Form, Arguments>{args, tile, totals, sums}.run();
   if constexpr (Sweep::Totals::FIELDS > 0) fold_block<Sweep>(tile, totals, partials);
+}
+
+// The same for `ROWS`, where it returns the row's totals.
+template <class Sweep, class Parking, class Form, class Arguments>
+BN_INLINE auto sweep_row(const Arguments& args, Tile<Form>& tile, ColumnSums<Form>* sums,
+                         const typename Sweep::Coefficients& cell) {
+  typename Sweep::Totals totals[1] = {Sweep::empty()};
+  Sweeper<Sweep, Parking, Form, Arguments>{args, tile, totals, sums, {cell}}.run();
+  if constexpr (Sweep::Totals::FIELDS > 0) fold_row<Sweep>(tile, totals[0]);
+  return totals[0];
+}
+
+// What is the same for all of a block's rows, such as a scale, stays if there are registers for it.
+template <class Row, class Arguments, class Form>
+BN_INLINE void hold_steady(const Arguments& args, const Tile<Form>& tile,
+                           Row (&row)[Form::COLUMN_STEPS]) {
+#pragma unroll
+  for (int step = 0; step < Form::COLUMN_STEPS; ++step)
+    row[step].load_steady(args, tile.place(tile.slab, step));
+}
+
+// A `HELD` row is loaded once, and each thread has exactly COLUMN_STEPS of its vectors. With no test
+// between its sweeps, the compiler keeps what they share in registers.
+template <class Row, class Arguments, class Form>
+BN_INLINE void hold(const Arguments& args, const Tile<Form>& tile, Row (&row)[Form::COLUMN_STEPS]) {
+  if (BN_THRIFT) hold_steady(args, tile, row);
+  wait_groups_but<1>();
+#pragma unroll
+  for (int step = 0; step < Form::COLUMN_STEPS; ++step)
+    row[step].load(args, tile.place(tile.slab, step), tile.parked(tile.buffer + step), true);
+}
+
+template <class Sweep, class Row, class Form, class Arguments>
+BN_INLINE auto sweep_held(const Arguments& args, Tile<Form>& tile, ColumnSums<Form>* sums,
+                          const typename Sweep::Coefficients& cell,
+                          const Row (&row)[Form::COLUMN_STEPS]) {
+  auto total = Sweep::empty();
+#pragma unroll
+  for (int step = 0; step < Form::COLUMN_STEPS; ++step)
+    Sweep::compute(args, tile.place(tile.slab, step), row[step], &cell, &total, false, true, sums[step]);
+  if constexpr (Sweep::Totals::FIELDS > 0) fold_row<Sweep>(tile, total);
+  return total;
 }
 
 }  // namespace bn

@@ -24,8 +24,9 @@ struct Tiling {
   u64 folded_rows, team_bits;
   // Byte offsets into shared memory, whose start is scratch space.
   u64 totals, totals_stride, coefficients, terms, parked;
-  u64 slab_stride;
-  Divisor by_width, by_parts, by_slots, by_rows;
+  // A block keeps to one band of slabs, whose column sums are apart from those of other bands.
+  u64 slab_stride, band_slabs;
+  Divisor by_width, by_parts, by_slots, by_rows, by_slab_stride;
 };
 
 // Counts elements along the threads' two directions. A vector's lanes lie along one of them.
@@ -69,7 +70,8 @@ struct RaggedPlace {
 };
 
 // A block takes the same part of one slab after another. The first `slab_cells` threads each own
-// a cell as well, and do all the arithmetic that is the same for its elements.
+// a cell as well, and do all the arithmetic that is the same for its elements. In `ROWS`, all
+// threads of a row own it, and keep its totals and coefficients in registers.
 template <class Form>
 struct Tile {
   using Index = typename Form::Index;
@@ -79,9 +81,12 @@ struct Tile {
   const Tiling& tiling;
   unsigned slot, part;
   Index slab, first_walked;
+  Index band_end = 0;
   int own_steps;
   // The first step of the buffer that this tile's vectors are parked in.
   int buffer = 0;
+  // The half of the scratch space that a row's next totals go through.
+  bool second_half = false;
 
   BN_INLINE explicit Tile(const Tiling& tiling) : tiling(tiling) {
     const unsigned slots = tiling.slots, rows = tiling.rows, parts = tiling.parts;
@@ -91,6 +96,11 @@ struct Tile {
     slot = Form::COLUMNS ? inner : outer;
     slab = team();
     part = blockIdx.x - team() * parts;
+    if constexpr (Form::COLUMN_SUMS > 0) {
+      const unsigned band = tiling.by_slab_stride.into(blockIdx.x);
+      slab = band * Index(tiling.band_slabs) + (blockIdx.x - band * unsigned(tiling.slab_stride));
+      band_end = (band + 1) * Index(tiling.band_slabs);
+    }
     const Index span = Index(tiling.steps) * rows, start = part * span, walk = tiling.walk;
     const unsigned vectors = min(span, walk - start);
     own_steps = threadIdx.x < slots * rows ? tiling.by_rows.into(vectors + rows - 1 - row) : 0;
@@ -100,8 +110,9 @@ struct Tile {
   // Blocks that share their slabs have the same one.
   BN_INLINE unsigned team() const { return tiling.by_parts.into(blockIdx.x); }
   BN_INLINE Index next_slab() const { return slab + unsigned(tiling.slab_stride); }
-  BN_INLINE bool remains() const { return slab < Index(tiling.slabs); }
-  BN_INLINE bool two_buffers() const { return Form::COLUMN_STEPS && tiling.buffers == 2; }
+  BN_INLINE Index end() const { return Form::COLUMN_SUMS ? band_end : Index(tiling.slabs); }
+  BN_INLINE bool remains() const { return slab < end(); }
+  BN_INLINE bool two_buffers() const { return Form::HELD || (Form::COLUMN_STEPS && tiling.buffers == 2); }
   BN_INLINE int next_buffer() const { return two_buffers() ? int(tiling.keep) - buffer : 0; }
 
   BN_INLINE void advance() {
@@ -118,19 +129,21 @@ struct Tile {
   }
 
   BN_INLINE int steps(Index of_slab) const {
-    const bool inside =
-        of_slab < Index(tiling.slabs) && place(of_slab, 0).fixed < Index(tiling.cells) * width();
+    if (Form::HELD) return of_slab < end() ? Form::COLUMN_STEPS : 0;
+    const bool inside = of_slab < end() && place(of_slab, 0).fixed < Index(tiling.cells) * width();
     return inside ? own_steps : 0;
   }
 
   BN_INLINE bool has_cell(unsigned in_slab) const {
     return in_slab < unsigned(tiling.slab_cells) && first_cell(slab) + in_slab < Index(tiling.cells);
   }
-  BN_INLINE bool owns_cell() const { return has_cell(threadIdx.x); }
-  BN_INLINE bool writes_cell() const { return owns_cell() && part == 0; }
-  BN_INLINE Index cell() const { return first_cell(slab) + threadIdx.x; }
+  BN_INLINE unsigned own_cell() const { return Form::ROWS ? slot : threadIdx.x; }
+  BN_INLINE bool owns_cell() const { return Form::HELD || has_cell(own_cell()); }
+  BN_INLINE bool leads() const { return Form::ROWS ? first_walked == 0 : part == 0; }
+  BN_INLINE bool writes_cell() const { return owns_cell() && leads(); }
+  BN_INLINE Index cell() const { return first_cell(slab) + own_cell(); }
   BN_INLINE typename Form::Place cell_place() const {
-    return {first_cell(slab) * width() + column_of(threadIdx.x, 0), 0};
+    return {first_cell(slab) * width() + column_of(own_cell(), 0), 0};
   }
 
   // A slab's columns are its fixed indices. Each cell has `width` of them, together or in turn.

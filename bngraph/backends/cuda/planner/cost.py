@@ -83,10 +83,12 @@ class Load:
     exchanged: float
     # The round trips to memory that a thread waits out, one after another, in each tile.
     batches: int
-    # Those that park a tile: vectors under 16 bytes pass through registers, about four at a time.
+    # Those that park a tile: vectors under 16 bytes took about four to a trip in the prototype.
     opening_batches: int
     # Over all the threads of one tile.
     instructions: int
+    # Whether a tile arrives while the one before it is at work.
+    fetches_ahead: bool
 
 
 def microseconds(load: Load, device: Device, k: Constants = FITTED) -> float:
@@ -114,7 +116,8 @@ def microseconds(load: Load, device: Device, k: Constants = FITTED) -> float:
         wait += load.stages * (k.barrier + k.exchange * load.exchanged)
     apart = max(at_once // load.together, 1)
     hiding = float(min(sharing, apart) ** k.overlap * min(apart, device.sm_count) ** k.drift)
-    waiting = wait * (1 + (waves - 1) / hiding)
+    later = wait - (k.tile - _LATENCY if load.fetches_ahead else 0)
+    waiting = wait + later * (waves - 1) / hiding
     # However much overlaps, a thread cannot beat the latency of its own loads.
     time = max(transfer + waiting, waves * (load.batches + 1) * _LATENCY)
     if load.again_bytes:
@@ -134,7 +137,7 @@ def load_of(launch: PlannedLaunch, sizes: Mapping[str, int], device: Device) -> 
         passes = launch.passes_over(name) / geometry.overread
         again += sizes[name] * round(passes - (levels[0] in sweeps), 9)
     # The launch that reads the shares of column sums counts them again.
-    columns = len(group.column_sums) * geometry.walk * geometry.vector
+    columns = len(group.column_sums) * geometry.walk * geometry.columns_per_step
     first += columns * tiling.blocks * demands.real_bytes
 
     if geometry.columns:
@@ -160,6 +163,7 @@ def load_of(launch: PlannedLaunch, sizes: Mapping[str, int], device: Device) -> 
         folded=entries / shape.threads + geometry.lanes - 1,
         exchanged=gathered if tiling.barrier else 0,
         instructions=tiling.steps * shape.threads * sum(demands.instructions[at] for at in sweeps),
+        fetches_ahead=tiling.buffers > 1,
         opening_batches=-(-tiling.keep // 4) if narrow and launch.parked else 0,
         batches=math.ceil(gathered / 4) if launch.phase == "merge" else batches,
     )

@@ -24,6 +24,8 @@ _RAGGED_REGISTERS, _RAGGED_INSTRUCTIONS, _RAGGED_LANE_INSTRUCTIONS = 4, 40, 3
 _LONGEST_BATCH_INSTRUCTIONS = 768
 # For each cap on registers, those that a batch of loads should fill, and the fewest that will do.
 _IN_FLIGHT = {64: (20, 12), 128: (36, 12), 255: (36, 0)}
+# What the estimate of a row that stays in registers may come to.
+_MOST_HELD = 216
 _LARGEST_BATCH, _RAGGED_BATCH, _COLUMN_BATCH = 8, 4, 2
 
 
@@ -43,6 +45,8 @@ class Demands:
     # The steps whose column sums a thread can hold, or 0 if there are none.
     column_steps: int
     real_bytes: int
+    # Whether every thread of a row finishes its totals, so that none waits for an owner.
+    rows: bool
 
     @property
     def parked_bytes(self) -> int:
@@ -112,9 +116,14 @@ def _demands_of(
         for level in range(group.sweeps)
     ]
     if group.column_sums:
-        per_step = len(group.column_sums) * geometry.vector * precision.real_bytes // 4
+        per_step = len(group.column_sums) * geometry.columns_per_step * precision.real_bytes // 4
         registers, column_steps = _column_registers(sweeps, per_step)
         batches = (min(column_steps, _COLUMN_BATCH),) * len(sweeps)
+        if geometry.held:
+            carried = _carried_values(group) * geometry.vector * precision.real_bytes // 4
+            needed = max(sweep.held for sweep in sweeps) + geometry.held * (per_step + carried)
+            registers, batched = 255, tuple(sizes)
+            column_steps = geometry.held if needed <= _MOST_HELD else 0
     else:
         registers, column_steps = _register_cap(sweeps, geometry), 0
         batches = tuple(sweep.batch(registers) for sweep in sweeps)
@@ -132,6 +141,8 @@ def _demands_of(
         round_terms=max((len(step.accumulators) for step in group.rounds), default=0),
         column_steps=column_steps,
         real_bytes=precision.real_bytes,
+        # Threads would merge pivots in different orders, and so disagree in the last bits.
+        rows=bool(column_steps) and not (geometry.columns or group.rounds or any(group.pivots)),
     )
 
 
@@ -178,6 +189,18 @@ def _instructions_of(node: Node, words: int) -> int:
     exponent = node.args[-1].attr if node.op == "pow" and node.args[-1].op == "const" else None
     cost = PRIMITIVES[node.op].cost if node.op in PRIMITIVES else 1
     return 1 if cost == 1 or (exponent and exponent.denominator == 1) else cost * words**2
+
+
+def _carried_values(group: Group) -> int:
+    """For each element: the values that one sweep computes, and a later one needs again."""
+    earlier: set[Node] = set()
+    carried: set[Node] = set()
+    for level in range(group.sweeps):
+        cells = set(group.coefficients(level))
+        nodes = set(walk(group.sweep_roots(level), cells | earlier))
+        carried |= nodes & earlier
+        earlier |= {node for node in nodes - cells if not node.axes <= group.kept}
+    return len(carried)
 
 
 def _register_cap(sweeps: list[_SweepNeeds], geometry: Geometry) -> int:

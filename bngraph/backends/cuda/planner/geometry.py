@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
 
+from bngraph.graph.node import Axes
 from bngraph.schedule.arrays import VECTOR_BYTES, Lengths, Storage, StridedDim, dims_of
 from bngraph.schedule.groups import Group
 
@@ -62,6 +63,11 @@ class Geometry:
     ragged: Ragged | None = None
     # If not 0, this many cells take turns along the fixed index, and make one slab.
     interleaved: int = 0
+    # Column sums are kept apart for each index of these dims, which are the outermost fixed ones.
+    band_dims: tuple[StridedDim, ...] = ()
+    bands: int = 1
+    # If not 0, a row stays in registers, and each of its threads has exactly this many vectors.
+    held: int = 0
     # For a small trial of a kernel that has 64-bit offsets.
     always_wide: bool = False
 
@@ -83,6 +89,11 @@ class Geometry:
         """The cells that a thread keeps apart."""
         return self.vector if self.columns else 1
 
+    @property
+    def columns_per_step(self) -> int:
+        """The column sums that a thread keeps apart, for each of its steps."""
+        return self.vector // self.lanes
+
     @cached_property
     def extents(self) -> tuple[Extent, ...]:
         return (*self.fixed, *self.walked, *([self.ragged.run] if self.ragged else []))
@@ -102,9 +113,9 @@ class Geometry:
         return self.always_wide or max(elements, *reaches) >= _INT32_LIMIT
 
     @property
-    def family(self) -> tuple[bool, bool, bool]:
+    def family(self) -> tuple[bool, bool, bool, int]:
         """Tells apart the geometries of one group."""
-        return self.columns, bool(self.ragged), bool(self.interleaved)
+        return self.columns, bool(self.ragged), bool(self.interleaved), self.held
 
     def in_whole_vectors(self, name: str) -> bool:
         """Whether an array can be stored as bits. Two ragged runs would share a vector's byte."""
@@ -118,6 +129,7 @@ def repeat_marker(name: str) -> str:
 
 # In vectors. Shorter runs are mostly edges.
 _SHORTEST_RAGGED_RUN = 8
+_HELD_STEPS = (3, 4)
 _JOINED_ROWS: StridedDim = ("#joined", 0)
 
 
@@ -128,8 +140,10 @@ def geometries(group: Group, storage: Mapping[str, Storage], lengths: Lengths) -
     reduced = [dim for dim in dims if dim not in kept]
     if not space.length(kept):
         return []
+    if group.column_sums:
+        return _for_column_sums(space, reduced, group.column_axes)
     found = [space.geometry(False, kept, reduced)]
-    if group.column_sums or not space.length(dims):
+    if not space.length(dims):
         return found
     if found[0].vector < space.widest:
         found += _ragged(space, reduced)
@@ -225,6 +239,23 @@ def _space_of(group: Group, storage: Mapping[str, Storage], lengths: Lengths) ->
     nested = [dim for dim in dims if dim[0] in group.nested]
     kept = [dim for dim in dims if dim[0] in group.kept - group.nested] + nested
     return _Space(dims, kept, nested, sizes, arrays, lead)
+
+
+def _for_column_sums(space: _Space, reduced: list[StridedDim], summed: Axes) -> list[Geometry]:
+    apart = tuple(dim for dim in space.kept if dim[0] not in summed)
+    fixed = [*apart, *(dim for dim in space.kept if dim not in apart)]
+    side_by_side = bool(fixed) and fixed[-1] == space.dims[-1]
+    found = [
+        replace(space.geometry(columns, fixed, reduced), band_dims=apart, bands=space.length(apart))
+        for columns in (False, True)[: 1 + side_by_side]
+    ]
+    runs = found[0]
+    if runs.vector == space.widest and "scattered" not in runs.access.values():
+        shares = {steps: runs.walk // steps for steps in _HELD_STEPS if runs.walk % steps == 0}
+        found += [
+            replace(runs, held=n) for n, threads in shares.items() if threads.bit_count() == 1
+        ]
+    return found
 
 
 def _ragged(space: _Space, reduced: Sequence[StridedDim]) -> Iterator[Geometry]:

@@ -139,11 +139,15 @@ def plan_like(model: Plan, call: Call, device: Device) -> Plan | None:
 def _schedules(call: Call) -> list[Schedule]:
     filled = all(map(all, call.lengths.values()))
     schedules: dict[object, Schedule] = {}
-    for nested in (filled, False):
-        for columns in (filled, False):
-            schedule = fuse(call.program, Fusions(nested, columns, narrower=filled))
-            used = tuple((len(group.rounds), len(group.column_sums)) for group in schedule.groups)
-            schedules.setdefault(used, schedule)
+    kinds = [
+        Fusions(nested, sums, filled) for nested in (filled, False) for sums in (filled, False)
+    ]
+    for fusions in [*kinds, Fusions(False, filled, filled, partial_columns=filled)]:
+        schedule = fuse(call.program, fusions)
+        used = [
+            (len(each.rounds), len(each.column_sums), each.column_axes) for each in schedule.groups
+        ]
+        schedules.setdefault(tuple(used), schedule)
     return list(schedules.values())
 
 
@@ -185,6 +189,8 @@ class _Planner:
             options = [option for geometry in shapes for option in self.options(group, geometry)]
             if not options:
                 return None
+            # The model does not count what a row in registers saves.
+            options = [option for option in options if option[1][0].geometry.held] or options
             time, chosen = min(options, key=lambda option: option[0] + self.bias(option[1]))
             self.settle(chosen[0])
             launches += chosen
@@ -197,9 +203,9 @@ class _Planner:
         """Fixes the arrays whose form depends on the tiling."""
         group, geometry = launch.group, launch.geometry
         for store in group.column_sums:
-            self.lengths[group.share_axis] = (launch.tiling.blocks,)
+            self.lengths[group.share_axis] = (launch.tiling.blocks // geometry.bands,)
             dtype = "float64" if launch.precision.double else "float32"
-            dims = [(group.share_axis, 0), *geometry.walked_dims]
+            dims = [*geometry.band_dims, (group.share_axis, 0), *geometry.walked_dims]
             self.storage[store.name] = dense_storage(dims, self.lengths, dtype)
         for store in group.element_stores:
             if store.name in self.call.packable and geometry.in_whole_vectors(store.name):

@@ -91,7 +91,8 @@ def shared_layout(
     entries = (folded_rows(shape, geometry.columns) * shape.slots + 1) * geometry.lanes
     scratch = entries * totals * sweeps
     if demands.column_steps:
-        scratch = max(scratch, shape.threads * geometry.vector * demands.real_bytes)
+        sums = shape.threads * geometry.columns_per_step * demands.real_bytes
+        scratch = max(2 * ceil_to(scratch, VECTOR_BYTES) if demands.rows else scratch, sums)
     start = ceil_to(scratch, VECTOR_BYTES)
     stride = ceil_to(shape.slab_cells * totals, VECTOR_BYTES)
     coefficients = start + stride * len(demands.totals_bytes)
@@ -120,6 +121,8 @@ def _block_shapes(geometry: Geometry, threads: int) -> Iterator[BlockShape]:
     if not geometry.columns:
         for rows in (1 << power for power in range(threads.bit_length())):
             cells = min(threads // rows // geometry.nested * geometry.nested, geometry.cells)
+            while geometry.bands > 1 and geometry.cells // geometry.bands % cells:
+                cells -= 1
             if cells and rows < 2 * max(geometry.walk, 1):
                 yield BlockShape(cells, cells, rows)
         return
@@ -181,9 +184,20 @@ def _divisions(
         shared = layout.parked + keep * step_bytes
         return Tiling(shape, slabs, parts, steps, keep, blocks, barrier, layout, shared)
 
+    if geometry.held:
+        whole = (
+            shape.rows * geometry.held == geometry.walk and geometry.cells % shape.slab_cells == 0
+        )
+        busy = shape.threads == shape.slots * shape.rows
+        if not (demands.rows and whole and busy and 2 * alone <= fits):
+            return
     if demands.column_steps:
-        if alone <= demands.column_steps and (alone <= fits or not step_bytes):
-            blocks = max(min(slabs, resident), -(-slabs // _LONGEST_WALK))
+        bands = geometry.bands
+        within_bands = bands == 1 or geometry.cells // bands % shape.slab_cells == 0
+        if within_bands and alone <= demands.column_steps and (alone <= fits or not step_bytes):
+            in_band = slabs // bands
+            fewest = -(-in_band * geometry.lanes // _LONGEST_WALK)
+            blocks = bands * min(in_band, max(resident // bands, fewest))
             # Registers keep these tiles small, which often leaves room to fetch the next one early.
             buffers = 2 if 2 * alone <= fits else 1
             shared = layout.parked + buffers * alone * step_bytes
