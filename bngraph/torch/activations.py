@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from bngraph.frontends.traces import Untraceable
 from bngraph.frontends.tracing.surroundings import reached
 from bngraph.graph.definition import Rule
 from bngraph.graph.evaluation import evaluate
+from bngraph.graph.functions import result
 from bngraph.graph.node import Node, input_node, substitute, walk
 from bngraph.graph.signature import Declaration
 from bngraph.graph.tensor import DeclaredResult, Tensor
@@ -125,13 +126,22 @@ def followed_by(mode: Mode, activation: Node | None, *, adds: bool = False) -> M
     return _composed[key]
 
 
-def _with_activation(norm: Rule, activation: Node, adds: bool) -> Rule:
+@cache
+def widened(mode: Mode) -> Mode:
+    """The mode with a float32 result, whatever its input's dtype."""
+    rule = _with_activation(mode.rule, _OPERAND, adds=False, dtype="float32")
+    return mode_of(rule, mode.given, mode.open_axis, mode.batch_axis)
+
+
+def _with_activation(norm: Rule, activation: Node, adds: bool, dtype: str | None = None) -> Rule:
     inputs = norm.signature.inputs
 
     def forward(*arrays: Tensor, **options: Any) -> Tensor:
         normalized = norm.function(*arrays[: len(inputs)], **options)
         total = normalized + arrays[-1] if adds else normalized
         node = substitute([activation], {_OPERAND: total.node})[0]
+        if dtype:
+            return result(Tensor(node), dtype=dtype)
         return (
             DeclaredResult(node, total.form) if isinstance(total, DeclaredResult) else Tensor(node)
         )
@@ -143,6 +153,6 @@ def _with_activation(norm: Rule, activation: Node, adds: bool) -> Rule:
     if adds:
         declarations["residual"] = declarations[norm.signature.first.name]
         parameters.insert(len(inputs), parameters[0].replace(name="residual"))
-    forward.__name__ = f"{norm.name}{'_add' * adds}_activation"
+    forward.__name__ = f"{norm.name}{'_add' * adds}_{dtype or 'activation'}"
     forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return Rule(forward, declarations)

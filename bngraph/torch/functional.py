@@ -24,6 +24,7 @@ from bngraph.torch.stock_calls import (
     laid_out,
     ordinary,
     ordinary_batch_norm,
+    under_autocast,
 )
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
@@ -114,10 +115,10 @@ def try_group_norm(
     input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float,
     then: Node | None = None,
 ) -> Tensor | None:  # fmt: skip
-    cast = autocast("group_norm", input)
+    mode, cast = under_autocast("group_norm", _GROUP_NORM, input)
     if not (ordinary(cast, (weight, bias)) and _has_groups(input, groups)):
         return None
-    return _attempt(_GROUP_NORM, cast, weight, bias, eps, lengths=(groups,), then=then)
+    return _attempt(mode, cast, weight, bias, eps, lengths=(groups,), then=then)
 
 
 def layer_norm(
@@ -138,10 +139,10 @@ def try_layer_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float,
     then: Node | None = None,
 ) -> Tensor | None:  # fmt: skip
-    cast = autocast("layer_norm", input)
+    mode, cast = under_autocast("layer_norm", _LAYER_NORM, input)
     if not (ordinary(cast, (weight, bias)) and _is_shape(shape)):
         return None
-    return _attempt(_LAYER_NORM, cast, weight, bias, eps, lengths=tuple(shape), then=then)
+    return _attempt(mode, cast, weight, bias, eps, lengths=tuple(shape), then=then)
 
 
 def rms_norm(
@@ -159,12 +160,12 @@ def try_rms_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None,
     then: Node | None = None,
 ) -> Tensor | None:  # fmt: skip
-    cast = autocast("rms_norm", input)
+    mode, cast = under_autocast("rms_norm", _RMS_NORM, input)
     if not (ordinary(cast, (weight,), any_floats=True) and _is_shape(shape)):
         return None
     computed_in = torch.float64 if input.dtype is torch.float64 else torch.float32
     small = torch.finfo(computed_in).eps if eps is None else eps
-    return _attempt(_RMS_NORM, cast, weight, small, lengths=tuple(shape), then=then)
+    return _attempt(mode, cast, weight, small, lengths=tuple(shape), then=then)
 
 
 def _has_groups(input: Tensor, groups: int) -> bool:

@@ -8,8 +8,9 @@ from torch import Tensor
 import bngraph as bg
 from bngraph import rules
 from bngraph.rules._pieces import PER_CHANNEL, blend, moments, standardize
+from bngraph.torch.activations import widened
 from bngraph.torch.dispatch import exporting
-from bngraph.torch.modes import mode_of
+from bngraph.torch.modes import Mode, mode_of
 from bngraph.torch.prepared import PLAIN_TENSORS
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -85,11 +86,22 @@ def ordinary_batch_norm(
 
 
 def autocast(name: str, input: Tensor) -> Tensor:
-    if type(input) in PLAIN_TENSORS and input.dtype in _HALVES:
-        device = input.device.type
-        if device in _CAST_TO_FLOAT32[name] and torch.is_autocast_enabled(device):
-            return input.float()
-    return input
+    return input.float() if _autocast_widens(name, input) else input
+
+
+def under_autocast(name: str, mode: Mode, input: Tensor) -> tuple[Mode, Tensor]:
+    """Where PyTorch would first make a float32 copy, the kernels read the input as it is."""
+    if not _autocast_widens(name, input):
+        return mode, input
+    # A compiler can fuse the cast into whatever made the input.
+    return (mode, input.float()) if torch.compiler.is_compiling() else (widened(mode), input)
+
+
+def _autocast_widens(name: str, input: Tensor) -> bool:
+    if type(input) not in PLAIN_TENSORS or input.dtype not in _HALVES:
+        return False
+    device = input.device.type
+    return device in _CAST_TO_FLOAT32[name] and torch.is_autocast_enabled(device)
 
 
 def laid_out(input: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import bngraph.torch as bt
 from bngraph.backends.libraries.pytorch import layer_library
-from bngraph.torch import collectives, layers, prepared
+from bngraph.torch import collectives, layers, prepared, stock_calls
 from tests.backends.cuda import mock_cuda
 from tests.torch import models
 from tests.torch.comparing import assert_same_steps, pair, rand, step
@@ -53,6 +53,30 @@ def test_half_data_with_float32_parameters(any_device):
     found, wanted = step(ours, x), step(stock, x.float())
     assert (found["y"].dtype, found["y"].stride()) == (x.dtype, x.stride())
     assert_close(found, wanted, check_dtype=False, rtol=0.02, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    "kind", [nn.LayerNorm(8), nn.GroupNorm(2, 4), nn.RMSNorm(8, 1e-3)], ids=str
+)
+def test_under_autocast_16_bit_input_is_read_as_it_is(kind, launches, monkeypatch):
+    for name in stock_calls._CAST_TO_FLOAT32:
+        monkeypatch.setitem(stock_calls._CAST_TO_FLOAT32, name, ("cpu",))
+    stock, ours = pair(copy.deepcopy(kind), dtype=torch.float32)
+    x = (rand(3, 4, 8) + 500).half().requires_grad_()
+    with torch.autocast("cpu"):
+        y = ours(x)
+    assert y.dtype is torch.float32
+    assert any(each.data_ptr() == x.data_ptr() for each in y.grad_fn.saved_tensors)
+    wanted, dy = stock.double()(x.double()), rand(3, 4, 8)
+    assert_close(y, wanted.float(), rtol=2e-6, atol=2e-6)
+    found = torch.autograd.grad(y, (x, ours.weight), dy.float())
+    assert_close(
+        found,
+        torch.autograd.grad(wanted, (x, stock.weight), dy),
+        check_dtype=False,
+        rtol=2e-3,
+        atol=1e-5,
+    )
 
 
 @pytest.fixture

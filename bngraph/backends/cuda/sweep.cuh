@@ -54,7 +54,7 @@ template <class Parking, class Arguments, class Form>
 BN_INLINE void park_tile(const Arguments& args, const Tile<Form>& tile, typename Form::Index slab,
                          int buffer = 0) {
   constexpr int GROUP = GROUP_OF<Parking>;
-  const int kept = min(int(tile.tiling.keep), tile.steps(slab));
+  const int kept = Form::HELD ? tile.steps(slab) : min(int(tile.tiling.keep), tile.steps(slab));
   if constexpr (Form::COLUMN_STEPS > 0) {
     constexpr int ALL = Form::COLUMN_STEPS;
     if (kept > 0) park_steps<Parking, ALL>(args, tile, slab, 0, Form::HELD ? ALL : kept, buffer);
@@ -122,6 +122,10 @@ struct Sweeper {
           first = whole_groups(kept, refills);
           left = kept - first;
           if (Sweep::LEVEL == 0) wait_parked();
+        } else if (!BN_THRIFT) {
+#pragma unroll 1
+          for (; left >= BATCH; left -= BATCH, first += BATCH * direction)
+            batch<BATCH>(opaque(first), direction, BATCH, false, false);
         }
 #pragma unroll 1
         for (; left > 0; left -= BATCH, first += BATCH * direction)

@@ -92,6 +92,11 @@ def needs_of(
     key = group, dtype, geometry.family, geometry.vector, geometry.wide_index, *arrays
     if found := _needs.get(key):
         return found
+    large = [name for node, name in group.loads.items() if node.axes == group.domain]
+    large += [store.name for store in group.element_stores]
+    # A float32 result of 16-bit data, as under autocast, is as accurate as one of float32 data.
+    if dtype != "float64" and any(storage[n].dtype == "float32" for n in large if n in storage):
+        dtype = "float32"
     precision = Precision(group, storage, dtype)
     return remember(_needs, key, (precision, _demands_of(group, geometry, precision, storage)))
 
