@@ -22,10 +22,14 @@ _RAGGED_REGISTERS, _RAGGED_INSTRUCTIONS, _RAGGED_LANE_INSTRUCTIONS = 4, 40, 3
 # The float32 instructions of the primitives that take more than one.
 # A batch is unrolled. Past this size the arithmetic hides the loads, and NVRTC takes seconds.
 _LONGEST_BATCH_INSTRUCTIONS = 768
+# One vector's arithmetic past this size has too many temporaries for 64 registers.
+_LONGEST_LIGHT_VECTOR = 384
 # For each cap on registers, those that a batch of loads should fill, and the fewest that will do.
 _IN_FLIGHT = {64: (20, 12), 128: (36, 12), 255: (36, 0)}
 # What the estimate of a row that stays in registers may come to.
 _MOST_HELD = 216
+# The registers of one step's column sums. With more, a kernel spills even at one step.
+_MOST_PER_STEP = 64
 _LARGEST_BATCH, _RAGGED_BATCH, _COLUMN_BATCH = 8, 4, 2
 
 
@@ -130,7 +134,7 @@ def _demands_of(
             registers, batched = 255, tuple(sizes)
             column_steps = geometry.held if needed <= _MOST_HELD else 0
     else:
-        registers, column_steps = _register_cap(sweeps, geometry), 0
+        registers, column_steps = _register_cap(sweeps, geometry, precision), 0
         batches = tuple(sweep.batch(registers) for sweep in sweeps)
     published = max(sweep.coefficient_bytes for sweep in sweeps)
     return Demands(
@@ -208,18 +212,21 @@ def _carried_values(group: Group) -> int:
     return len(carried)
 
 
-def _register_cap(sweeps: list[_SweepNeeds], geometry: Geometry) -> int:
+def _register_cap(sweeps: list[_SweepNeeds], geometry: Geometry, precision: Precision) -> int:
     """The smallest under which every sweep has a useful batch."""
+    if precision.double and geometry.vector > 4:  # 16-bit data, each lane of it in two registers
+        return max(_IN_FLIGHT)
     # Folding a vector's lanes takes more than 64 registers, however light the sweeps are.
-    caps = [cap for cap in _IN_FLIGHT if cap > 64 or geometry.lanes == 1]
+    light = geometry.lanes == 1 and all(s.instructions <= _LONGEST_LIGHT_VECTOR for s in sweeps)
+    caps = [cap for cap in _IN_FLIGHT if cap > 64 or light]
     return next(cap for cap in caps if all(sweep.batch(cap) for sweep in sweeps))
 
 
 def _column_registers(sweeps: list[_SweepNeeds], per_step: int) -> tuple[int, int]:
-    """The cap on registers, and the steps whose column sums then fit."""
+    """The cap on registers, and the steps whose column sums then fit: perhaps none."""
     taken = max(sweep.held + _COLUMN_BATCH * sweep.per_vector for sweep in sweeps)
     cap = 128 if taken + 4 * per_step <= 128 else 255
-    return cap, _power_of_two((cap - taken) // per_step, 8)
+    return cap, _power_of_two((cap - taken) // per_step, 8) * (per_step <= _MOST_PER_STEP)
 
 
 def _vector_bytes(array: Storage, access: Access, vector: int) -> int:

@@ -219,6 +219,8 @@ class _Planner:
         if model and model.geometry.family != geometry.family:
             return
         precision, demands = needs_of(group, geometry, self.storage, self.call.dtype)
+        if group.column_sums and not demands.column_steps:
+            return
         sizes = {
             n: self.storage[n].nbytes(self.lengths) for n in geometry.access if n in self.storage
         }

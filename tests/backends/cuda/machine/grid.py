@@ -130,7 +130,9 @@ class Grid:
         assert 0 <= places.min() <= places.max() < self.shared.shape[1], "outside shared memory"
         return places + self.block[self.r.active, None] * self.shared.shape[1]
 
-    def _deliver(self, to, loaded):
+    def _deliver(self, to, loaded, modifiers=()):
+        if {"S8", "S16"} & set(modifiers):
+            loaded = loaded.view(f"i{loaded.shape[1]}").astype("i4").view("u1")
         rows = np.zeros((self.r.count, max(loaded.shape[1], 4)), np.uint8)
         rows[self.r.active, : loaded.shape[1]] = loaded
         self.r.write(to, rows)
@@ -141,7 +143,7 @@ class Grid:
         return np.stack(words, 1).view("u1")[:, :size]
 
     def _ldg(self, modifiers, to, address):
-        self._deliver(to, self.memory.load(self._bytes_at(modifiers, address)))
+        self._deliver(to, self.memory.load(self._bytes_at(modifiers, address)), modifiers)
 
     def _ld(self, modifiers, to, address):
         """Only a barrier's poll has a generic address. It lets the other blocks run."""
@@ -165,7 +167,7 @@ class Grid:
         return before
 
     def _lds(self, modifiers, to, address):
-        self._deliver(to, self.shared.take(self._slots(modifiers, address)))
+        self._deliver(to, self.shared.take(self._slots(modifiers, address)), modifiers)
 
     def _sts(self, modifiers, address, register):
         slots = self._slots(modifiers, address)
