@@ -184,7 +184,7 @@ __device__ __forceinline__ unsigned read_counter(const unsigned* counter) {
 // Their arrivals add up to exactly one ROUND, so the counter's high half changes when the last
 // comes, and its low half is zero again. It therefore needs no reset, and serves any group next.
 //
-// Each poll is a round trip to L2, so PATIENCE of them take some seconds, and then the kernel traps.
+// Each poll is a round trip to L2, so PATIENCE of them take some seconds. Then it traps.
 // Unlike a clock, their count stands still while the kernel is preempted.
 template <unsigned PATIENCE = 1u << 25>
 __device__ __forceinline__ void meet(unsigned* counter, unsigned parties, bool is_first) {

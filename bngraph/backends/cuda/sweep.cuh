@@ -47,7 +47,8 @@ BN_INLINE void park_steps(const Arguments& args, const Tile<Form>& tile, typenam
 #pragma unroll
   for (int i = 0; i < N; ++i)
     if (i < count)
-      Parking::park(args, locate(args, tile.place(slab, first + i)), tile.parked(buffer + first + i));
+      Parking::park(args, locate(args, tile.place(slab, first + i)),
+                    tile.parked(buffer + first + i));
 }
 
 template <class Parking, class Arguments, class Form>
@@ -105,7 +106,8 @@ struct Sweeper {
     if constexpr (Sweep::COEFFICIENTS && !Form::ROWS) read_coefficients(steps);
     restart();
     const auto next = tile.next_slab();
-    const bool refills = Sweep::LAST && Parking::USED && !tile.two_buffers() && tile.steps(next) > 0;
+    const bool refills =
+        Sweep::LAST && Parking::USED && !tile.two_buffers() && tile.steps(next) > 0;
     if constexpr (Form::COLUMN_STEPS > 0) {
       if (Parking::USED && Sweep::LEVEL == 0) wait_groups_but<1>();
 #pragma unroll
@@ -179,7 +181,8 @@ struct Sweeper {
       for (int lane = 0; lane < LANES; ++lane) totals[lane] = fresh[lane];
     } else {
 #pragma unroll
-      for (int lane = 0; lane < LANES; ++lane) totals[lane] = Sweep::merged(totals[lane], fresh[lane]);
+      for (int lane = 0; lane < LANES; ++lane)
+        totals[lane] = Sweep::merged(totals[lane], fresh[lane]);
     }
     in_totals += vectors;
     restart();
@@ -215,7 +218,8 @@ struct Sweeper {
   }
 
   template <bool ON_CHIP, int N>
-  BN_INLINE void load(typename Sweep::Inputs (&inputs)[N], int first, int direction, int left) const {
+  BN_INLINE void load(typename Sweep::Inputs (&inputs)[N], int first, int direction,
+                      int left) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int step = first + i * direction;
@@ -255,8 +259,8 @@ BN_INLINE void hold_steady(const Arguments& args, const Tile<Form>& tile,
     row[step].load_steady(args, tile.place(tile.slab, step));
 }
 
-// A `HELD` row is loaded once, and each thread has exactly COLUMN_STEPS of its vectors. With no test
-// between its sweeps, the compiler keeps what they share in registers.
+// A `HELD` row is loaded once, and each thread has exactly COLUMN_STEPS of its vectors. With no
+// test between its sweeps, the compiler keeps what they share in registers.
 template <class Row, class Arguments, class Form>
 BN_INLINE void hold(const Arguments& args, const Tile<Form>& tile, Row (&row)[Form::COLUMN_STEPS]) {
   if (BN_THRIFT) hold_steady(args, tile, row);
@@ -273,7 +277,8 @@ BN_INLINE auto sweep_held(const Arguments& args, Tile<Form>& tile, ColumnSums<Fo
   auto total = Sweep::empty();
 #pragma unroll
   for (int step = 0; step < Form::COLUMN_STEPS; ++step)
-    Sweep::compute(args, tile.place(tile.slab, step), row[step], &cell, &total, false, true, sums[step]);
+    Sweep::compute(args, tile.place(tile.slab, step), row[step], &cell, &total, false, true,
+                   sums[step]);
   if constexpr (Sweep::Totals::FIELDS > 0) fold_row<Sweep>(tile, total);
   return total;
 }

@@ -112,7 +112,9 @@ struct Tile {
   BN_INLINE Index next_slab() const { return slab + unsigned(tiling.slab_stride); }
   BN_INLINE Index end() const { return Form::COLUMN_SUMS ? band_end : Index(tiling.slabs); }
   BN_INLINE bool remains() const { return slab < end(); }
-  BN_INLINE bool two_buffers() const { return Form::HELD || (Form::COLUMN_STEPS && tiling.buffers == 2); }
+  BN_INLINE bool two_buffers() const {
+    return Form::HELD || (Form::COLUMN_STEPS && tiling.buffers == 2);
+  }
   BN_INLINE int next_buffer() const { return two_buffers() ? int(tiling.keep) - buffer : 0; }
 
   BN_INLINE void advance() {

@@ -113,6 +113,8 @@ def wrong_result(
         random = np.random.default_rng(seed)
         numbers = {name: 0.5 for name in call.program.given if name not in arrays}
         host = {n: arrays[n].random(random) for n in call.program.given if n in arrays}
+        for name in (each for each in host if each.startswith("#position")):
+            host[name][:] = np.arange(len(host[name]))  # or none would equal a label
         sent = {name: library.from_numpy(arrays[name].staged(host[name])) for name in host}
         addresses = {n: library.address(sent[n]) + arrays[n].first_byte for n in sent}
         found = sent | runner(numbers | sent, addresses)

@@ -20,7 +20,7 @@ from bngraph.backends.cuda.planner.plan import family_plans, plan_call
 from bngraph.backends.emulator import Emulator
 from bngraph.backends.emulator.gpu import KernelFault
 from bngraph.backends.libraries import named_library
-from bngraph.bench.cases import SUITES, suite_cases
+from bngraph.bench.cases import SUITES, Case, suite_cases
 from bngraph.cli import main
 from bngraph.schedule.dry_run import model_forms, plan_passes
 from bngraph.schedule.setting import Setting
@@ -35,7 +35,7 @@ MEETING = references.sample("batch_norm", shape=(16, 2, 2400))
 
 def plans_of(case, planner):
     trace, options = case.rule.trace(case.options), case.rule.options(case.options)
-    forms = model_forms(trace, options, {"x": case.shape}, case.dtype)
+    forms = model_forms(trace, options, {trace.signature.first.name: case.shape}, case.dtype)
     return plan_passes(Setting(trace, options, forms), planner)
 
 
@@ -218,6 +218,13 @@ def test_a_trial_is_small_and_passes(case):
         assert small.launches[0].tiling.parts > 1 or not plan.launches[0].tiling.barrier
         make = partial(trial.planned_runner, small)
         assert trial.wrong_result(small.call, make, Emulator(small.device)) is None
+
+
+def test_a_trial_takes_labels():
+    case = Case(rules.cross_entropy, (512, 3000), "bfloat16")
+    small = trial._small_plan(plans_of(case, partial(plan_call, device=H200))[0])
+    make = partial(trial.planned_runner, small)
+    assert trial.wrong_result(small.call, make, Emulator(small.device)) is None
 
 
 def doctor(capsys, code=0):
