@@ -11,13 +11,15 @@ struct Runtime {
   void (*load)(void* to, const void* from, unsigned bytes);
   void (*store)(void* to, const void* from, unsigned bytes);
   void (*park)(void* slot, const void* from, unsigned bytes);
-  void (*wait_parked)();
+  void (*close_group)();
+  void (*wait_groups_but)(unsigned latest);
   void (*sync_threads)(int line);
   void (*shuffle_xor)(void* value, unsigned bytes, int mask);
   unsigned (*add_to_counter)(unsigned* counter, unsigned amount);
   unsigned (*read_counter)(const unsigned* counter);
   float (*from_half)(unsigned short bits);
   unsigned short (*to_half)(float value);
+  void (*trap)();
 };
 
 // What a compiled library exports for each kernel. The last two are its __launch_bounds__.

@@ -31,7 +31,7 @@ def launch(
     library, source, x, y, *, blocks=1, threads=64, shared=0, n=0, cooperative=False, counters=None
 ):
     (loaded,) = library.gpu.load([source])
-    words = (library.address(x), library.address(y), counters or library.counters(64), n)
+    words = (library.address(x), library.address(y), counters or library.counters(64, 0), n)
     loaded.launch(blocks, threads, shared, struct.pack("4q", *words), library.stream(), cooperative)
 
 
@@ -41,7 +41,7 @@ ROUNDS_BODY = """
   for (int round = 0; round < args.n; ++round) {
     float* row = y + round * gridDim.x;
     if (t == blockDim.x - 1) store_shared_by_blocks(row + blockIdx.x, value);
-    meet(args.counters, gridDim.x);
+    meet(args.counters, gridDim.x, !blockIdx.x);
     float total = 0;
     for (unsigned b = 0; b < gridDim.x; ++b) total += load_shared_by_blocks(row + b);
     value = total / gridDim.x + blockIdx.x;

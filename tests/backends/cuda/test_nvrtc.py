@@ -32,8 +32,9 @@ def compiles(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("arch", [75, 80, 90])
-@pytest.mark.parametrize("major", [12, 13])
+@pytest.mark.parametrize(
+    ("major", "arch"), [(12, 60), (12, 70), (12, 80), (12, 90), (13, 75), (13, 90)]
+)
 def test_the_device_header_compiles_without_spills(major, arch):
     compiler = find_nvrtc(major)
     assert compiler.version[0] == major
@@ -48,7 +49,7 @@ def test_spills_are_reported():
     body = """
     float kept[64];
     _Pragma("unroll") for (int k = 0; k < 64; ++k) kept[k] = load_shared_by_blocks(x + k * t);
-    meet(args.counters, 2);
+    meet(args.counters, 2, !blockIdx.x);
     _Pragma("unroll") for (int k = 0; k < 64; ++k) store(y + k * t, kept[k]);"""
     cubin = find_nvrtc().compile(kernels.kernel("crowded", body, bounds="1024, 2"), 90)
     assert cubin.registers == 32

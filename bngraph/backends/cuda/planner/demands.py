@@ -13,6 +13,7 @@ from bngraph.graph.primitives import PRIMITIVES
 from bngraph.schedule.arrays import VECTOR_BYTES, Storage
 from bngraph.schedule.groups import Group
 from bngraph.schedule.precision import PART_BYTES, Precision
+from bngraph.support.memo import remember
 
 # Indices, addresses and per-cell inputs; and what 64-bit offsets add to them.
 _BASE_REGISTERS, _WIDE_REGISTERS = 32, 24
@@ -21,12 +22,18 @@ _RAGGED_REGISTERS, _RAGGED_INSTRUCTIONS, _RAGGED_LANE_INSTRUCTIONS = 4, 40, 3
 # The float32 instructions of the primitives that take more than one.
 # A batch is unrolled. Past this size the arithmetic hides the loads, and NVRTC takes seconds.
 _LONGEST_BATCH_INSTRUCTIONS = 768
+# One vector's arithmetic past this size has too many temporaries for 64 registers.
+_LONGEST_LIGHT_VECTOR = 384
 # For each cap on registers, those that a batch of loads should fill, and the fewest that will do.
 _IN_FLIGHT = {64: (20, 12), 128: (36, 12), 255: (36, 0)}
+# What the estimate of a row that stays in registers may come to.
+_MOST_HELD = 216
+# The registers of one step's column sums. With more, a kernel spills even at one step.
+_MOST_PER_STEP = 64
 _LARGEST_BATCH, _RAGGED_BATCH, _COLUMN_BATCH = 8, 4, 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Demands:
     # Arrays that are loaded a batch of vectors ahead, and those of them that wait on chip, each
     # with the bytes of one vector, widest first.
@@ -42,6 +49,8 @@ class Demands:
     # The steps whose column sums a thread can hold, or 0 if there are none.
     column_steps: int
     real_bytes: int
+    # Whether every thread of a row finishes its totals, so that none waits for an owner.
+    rows: bool
 
     @property
     def parked_bytes(self) -> int:
@@ -72,7 +81,31 @@ class _SweepNeeds(NamedTuple):
         return batch if not fewest or (enough and batch * self.per_vector <= room) else 0
 
 
-def demands_of(
+_needs: dict[object, tuple[Precision, Demands]] = {}
+
+
+def needs_of(
+    group: Group, geometry: Geometry, storage: Mapping[str, Storage], dtype: str
+) -> tuple[Precision, Demands]:
+    """They do not depend on sizes, so they are worked out once for each way to reach the arrays."""
+    arrays = [
+        (name, access, storage[name].dtype, storage[name].packing)
+        for name, access in geometry.access.items()
+        if name in storage
+    ]
+    key = group, dtype, geometry.family, geometry.vector, geometry.wide_index, *arrays
+    if found := _needs.get(key):
+        return found
+    large = [name for node, name in group.loads.items() if node.axes == group.domain]
+    large += [store.name for store in group.element_stores]
+    # A float32 result of 16-bit data, as under autocast, is as accurate as one of float32 data.
+    if dtype != "float64" and any(storage[n].dtype == "float32" for n in large if n in storage):
+        dtype = "float32"
+    precision = Precision(group, storage, dtype)
+    return remember(_needs, key, (precision, _demands_of(group, geometry, precision, storage)))
+
+
+def _demands_of(
     group: Group, geometry: Geometry, precision: Precision, storage: Mapping[str, Storage]
 ) -> Demands:
     full = {name for node, name in group.loads.items() if node.axes == group.domain}
@@ -92,11 +125,16 @@ def demands_of(
         for level in range(group.sweeps)
     ]
     if group.column_sums:
-        per_step = len(group.column_sums) * geometry.vector * precision.real_bytes // 4
+        per_step = len(group.column_sums) * geometry.columns_per_step * precision.real_bytes // 4
         registers, column_steps = _column_registers(sweeps, per_step)
         batches = (min(column_steps, _COLUMN_BATCH),) * len(sweeps)
+        if geometry.held:
+            carried = _carried_values(group) * geometry.vector * precision.real_bytes // 4
+            needed = max(sweep.held for sweep in sweeps) + geometry.held * (per_step + carried)
+            registers, batched = 255, tuple(sizes)
+            column_steps = geometry.held if needed <= _MOST_HELD else 0
     else:
-        registers, column_steps = _register_cap(sweeps, geometry), 0
+        registers, column_steps = _register_cap(sweeps, geometry, precision), 0
         batches = tuple(sweep.batch(registers) for sweep in sweeps)
     published = max(sweep.coefficient_bytes for sweep in sweeps)
     return Demands(
@@ -112,6 +150,8 @@ def demands_of(
         round_terms=max((len(step.accumulators) for step in group.rounds), default=0),
         column_steps=column_steps,
         real_bytes=precision.real_bytes,
+        # Threads would merge pivots in different orders, and so disagree in the last bits.
+        rows=bool(column_steps) and not (geometry.columns or group.rounds or any(group.pivots)),
     )
 
 
@@ -160,18 +200,33 @@ def _instructions_of(node: Node, words: int) -> int:
     return 1 if cost == 1 or (exponent and exponent.denominator == 1) else cost * words**2
 
 
-def _register_cap(sweeps: list[_SweepNeeds], geometry: Geometry) -> int:
+def _carried_values(group: Group) -> int:
+    """For each element: the values that one sweep computes, and a later one needs again."""
+    earlier: set[Node] = set()
+    carried: set[Node] = set()
+    for level in range(group.sweeps):
+        cells = set(group.coefficients(level))
+        nodes = set(walk(group.sweep_roots(level), cells | earlier))
+        carried |= nodes & earlier
+        earlier |= {node for node in nodes - cells if not node.axes <= group.kept}
+    return len(carried)
+
+
+def _register_cap(sweeps: list[_SweepNeeds], geometry: Geometry, precision: Precision) -> int:
     """The smallest under which every sweep has a useful batch."""
+    if precision.double and geometry.vector > 4:  # 16-bit data, each lane of it in two registers
+        return max(_IN_FLIGHT)
     # Folding a vector's lanes takes more than 64 registers, however light the sweeps are.
-    caps = [cap for cap in _IN_FLIGHT if cap > 64 or geometry.lanes == 1]
+    light = geometry.lanes == 1 and all(s.instructions <= _LONGEST_LIGHT_VECTOR for s in sweeps)
+    caps = [cap for cap in _IN_FLIGHT if cap > 64 or light]
     return next(cap for cap in caps if all(sweep.batch(cap) for sweep in sweeps))
 
 
 def _column_registers(sweeps: list[_SweepNeeds], per_step: int) -> tuple[int, int]:
-    """The cap on registers, and the steps whose column sums then fit."""
+    """The cap on registers, and the steps whose column sums then fit: perhaps none."""
     taken = max(sweep.held + _COLUMN_BATCH * sweep.per_vector for sweep in sweeps)
     cap = 128 if taken + 4 * per_step <= 128 else 255
-    return cap, _power_of_two((cap - taken) // per_step, 8)
+    return cap, _power_of_two((cap - taken) // per_step, 8) * (per_step <= _MOST_PER_STEP)
 
 
 def _vector_bytes(array: Storage, access: Access, vector: int) -> int:

@@ -84,12 +84,15 @@ def parked_threads(shape: BlockShape) -> int:
     return ceil_to(shape.slots * shape.rows, VECTOR_BYTES)
 
 
-def shared_layout(shape: BlockShape, geometry: Geometry, demands: Demands) -> SharedLayout:
+def shared_layout(
+    shape: BlockShape, geometry: Geometry, demands: Demands, sweeps: bool = True
+) -> SharedLayout:
     totals = max(demands.totals_bytes, default=0)
     entries = (folded_rows(shape, geometry.columns) * shape.slots + 1) * geometry.lanes
-    scratch = entries * totals
+    scratch = entries * totals * sweeps
     if demands.column_steps:
-        scratch = max(scratch, shape.threads * geometry.vector * demands.real_bytes)
+        sums = shape.threads * geometry.columns_per_step * demands.real_bytes
+        scratch = max(2 * ceil_to(scratch, VECTOR_BYTES) if demands.rows else scratch, sums)
     start = ceil_to(scratch, VECTOR_BYTES)
     stride = ceil_to(shape.slab_cells * totals, VECTOR_BYTES)
     coefficients = start + stride * len(demands.totals_bytes)
@@ -103,7 +106,7 @@ def merge_tiling(geometry: Geometry, demands: Demands) -> Tiling:
     cells = geometry.interleaved or ceil_to(4, geometry.nested)
     rows = min(WARP, 1 << (demands.most_threads // cells).bit_length() - 1)
     shape = BlockShape(cells, cells, rows)
-    layout = shared_layout(shape, geometry, demands)
+    layout = shared_layout(shape, geometry, demands, sweeps=False)
     slabs = -(-geometry.cells // cells)
     return Tiling(shape, slabs, 1, 0, 0, min(slabs, _MOST_BLOCKS), False, layout, layout.parked)
 
@@ -118,6 +121,8 @@ def _block_shapes(geometry: Geometry, threads: int) -> Iterator[BlockShape]:
     if not geometry.columns:
         for rows in (1 << power for power in range(threads.bit_length())):
             cells = min(threads // rows // geometry.nested * geometry.nested, geometry.cells)
+            while geometry.bands > 1 and geometry.cells // geometry.bands % cells:
+                cells -= 1
             if cells and rows < 2 * max(geometry.walk, 1):
                 yield BlockShape(cells, cells, rows)
         return
@@ -132,13 +137,16 @@ def _block_shapes(geometry: Geometry, threads: int) -> Iterator[BlockShape]:
         cells = min(2 * cells, geometry.cells)
 
 
-def tilings(geometry: Geometry, demands: Demands, device: Device) -> Iterator[Tiling]:
+def tilings(
+    geometry: Geometry, demands: Demands, device: Device, only: BlockShape | None = None
+) -> Iterator[Tiling]:
     """Every tiling worth comparing. There are none if a small reduction outgrows a block."""
     sizes = [threads for threads in (512, 256, 128) if threads <= demands.most_threads]
     shapes = dict.fromkeys(s for threads in sizes for s in _block_shapes(geometry, threads))
     side_by_side = {shape: shape.slots if geometry.columns else shape.rows for shape in shapes}
     fewest = min(max(side_by_side.values(), default=0), _FEWEST_SIDE_BY_SIDE)
-    for shape in (shape for shape in shapes if side_by_side[shape] >= fewest):
+    wanted = [shape for shape in shapes if side_by_side[shape] >= fewest]
+    for shape in [only] if only and only in wanted else wanted:
         layout = shared_layout(shape, geometry, demands)
         most = blocks_per_sm(shape.threads, layout.parked, demands, device)
         for per_sm in dict.fromkeys((most, most * 3 // 4, most // 2)):
@@ -146,8 +154,7 @@ def tilings(geometry: Geometry, demands: Demands, device: Device) -> Iterator[Ti
                 share = (device.shared_per_sm // per_sm - _RESERVED_SHARED) // 128 * 128
                 room = min(share, device.shared_per_block) - layout.parked
                 if room >= 0:
-                    resident = per_sm * device.sm_count
-                    yield from _divisions(geometry, demands, device, shape, layout, room, resident)
+                    yield from _divisions(geometry, demands, device, shape, layout, room, per_sm)
 
 
 def _divisions(
@@ -157,8 +164,9 @@ def _divisions(
     shape: BlockShape,
     layout: SharedLayout,
     room: int,
-    resident: int,
+    per_sm: int,
 ) -> Iterator[Tiling]:
+    resident, meeting = per_sm * device.sm_count, per_sm * (device.sm_count - device.reserved_sms)
     slabs = -(-geometry.cells // shape.slab_cells)
     alone = -(-geometry.walk // shape.rows)
     step_bytes = parked_threads(shape) * demands.parked_bytes
@@ -170,15 +178,26 @@ def _divisions(
         barrier &= parts > 1
         keep = min(fits, steps) if barrier or parts == 1 else 0
         if barrier:
-            blocks = min(slabs, resident // parts) * parts
+            blocks = min(slabs, meeting // parts) * parts
         else:
             blocks = min(slabs, resident if keep else max(_MOST_BLOCKS // parts, 1)) * parts
         shared = layout.parked + keep * step_bytes
         return Tiling(shape, slabs, parts, steps, keep, blocks, barrier, layout, shared)
 
+    if geometry.held:
+        whole = (
+            shape.rows * geometry.held == geometry.walk and geometry.cells % shape.slab_cells == 0
+        )
+        busy = shape.threads == shape.slots * shape.rows
+        if not (demands.rows and whole and busy and 2 * alone <= fits):
+            return
     if demands.column_steps:
-        if alone <= demands.column_steps and (alone <= fits or not step_bytes):
-            blocks = max(min(slabs, resident), -(-slabs // _LONGEST_WALK))
+        bands = geometry.bands
+        within_bands = bands == 1 or geometry.cells // bands % shape.slab_cells == 0
+        if within_bands and alone <= demands.column_steps and (alone <= fits or not step_bytes):
+            in_band = slabs // bands
+            fewest = -(-in_band * geometry.lanes // _LONGEST_WALK)
+            blocks = bands * min(in_band, max(resident // bands, fewest))
             # Registers keep these tiles small, which often leaves room to fetch the next one early.
             buffers = 2 if 2 * alone <= fits else 1
             shared = layout.parked + buffers * alone * step_bytes
@@ -193,12 +212,12 @@ def _divisions(
     filling = max(resident // slabs, fewest)
     for parts in dict.fromkeys((fewest, filling, max(2 * resident // slabs, fewest))):
         yield tiling(parts, barrier=False)
-    if demands.totals_bytes and device.cooperative:
+    if demands.totals_bytes and device.cooperative and meeting > 1:
         # Just enough parts to hold a slab on chip; as many waves, with every SM at work; and half
         # as many waves, with the rest read again.
-        holding = -(-alone // fits) if fits else filling
-        waves = -(-slabs // max(resident // max(holding, 1), 1))
-        even, halved = (resident // -(-slabs // count) for count in (waves, max(waves // 2, 1)))
+        holding = -(-alone // fits) if fits else max(meeting // slabs, fewest)
+        waves = -(-slabs // max(meeting // max(holding, 1), 1))
+        even, halved = (meeting // -(-slabs // count) for count in (waves, max(waves // 2, 1)))
         for parts in dict.fromkeys((holding, even, halved)):
-            if max(fewest, 2) <= parts <= resident:
+            if max(fewest, 2) <= parts <= meeting:
                 yield tiling(parts, barrier=True)
