@@ -90,8 +90,10 @@ def _verify_paddle(request: Request) -> Report:
 
     if request.rule is None:
         raise OptionError("a C++ rule is checked against a rule: give --rule RULE")
+    if request.shape is not None or request.handover.device != "cpu":
+        raise OptionError("--shape and --device do not apply to a C++ rule, which runs no kernel")
     path, name = request.backward
     return verify_paddle_rule(
         path, name, request.rule, request.options, signature=request.signature,
-        bind=request.wiring.bind,
+        bind=request.wiring.bind, dtype=request.handover.dtype if request.opaque else None,
     )  # fmt: skip

@@ -255,23 +255,30 @@ def _stretchings(reference: Reference, rule: Rule) -> Iterator[Reference]:
     reference = replace(reference, conditions=[f"{' and '.join(names)} have one shape"])
     yield reference
     for name in names if len(reference.sources[names[0]].dims) == 2 else ():
-        source = reference.sources[name]
-        outer, inner = source.dims
+        outer, inner = reference.sources[name].dims
         for dims in (((), inner), (outer, ()), (inner,)):
-            node = input_node(name, flat(dims))
-            roots = [value.node for value in reference.named.values()]
-            image = substitution(roots, {source.node: node})
-            yield replace(
-                reference,
-                sources={**reference.sources, name: replace(source, node=node, dims=dims)},
-                named={
-                    label: Value(image[value.node], value.dims)
-                    for label, value in reference.named.items()
-                },
-                seeds=[(image[output], dy) for output, dy in reference.seeds],
-                simplified=dict,
-                stretched=f"{name} has the axes {dims_text(dims)}",
-            )
+            yield stretch(reference, name, dims)
+
+
+def stretch(reference: Reference, name: str, dims: Dims) -> Reference:
+    """With an input that has only these dimensions, and is broadcast along the others."""
+    source = reference.sources[name]
+    node = input_node(name, flat(dims), boolean=source.node.boolean)
+    image = substitution([value.node for value in reference.named.values()], {source.node: node})
+    return replace(
+        reference,
+        sources={**reference.sources, name: replace(source, node=node, dims=dims)},
+        named={label: Value(image[v.node], v.dims) for label, v in reference.named.items()},
+        seeds=[(image[output], image.get(dy, dy)) for output, dy in reference.seeds],
+        simplified=dict,
+        stretched=f"{name} has the axes {dims_text(dims)}",
+    )
+
+
+def reference_at(rule: Rule, trace: Trace, options: Options, ranks: Mapping[str, int]) -> Reference:
+    """`ranks` has the number of dimensions of each run."""
+    first = options.layout.arrange(rule.signature.first.pattern)
+    return _from_rule(rule, trace, options, _spell(ranks, first, set(rule.signature.axes)))
 
 
 def _is_degenerate(trace: Trace, runs: Mapping[str, Dim]) -> bool:

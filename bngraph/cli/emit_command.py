@@ -33,6 +33,9 @@ def emit(
         list[str] | None,
         typer.Option(metavar="THEIRS=OURS", help="Paddle: what a name in the entry stands for."),
     ] = None,
+    order: Annotated[
+        int, typer.Option(min=1, max=3, help="Paddle: 2 for the double grad, 3 for the triple.")
+    ] = 1,
     mode: ModeOption = None,
     assignments: SetOption = None,
     layout: LayoutOption = None,
@@ -43,6 +46,10 @@ def emit(
     from bngraph.targets.files import write_files
 
     loaded = load_rule(rule)
+    if order > 1:
+        from bngraph.targets.paddle.catalogue import higher_order
+
+        loaded = higher_order(loaded, order)
     options = read_options(loaded, mode, assignments, layout)
     files = emit_files(loaded, to, options, signature, split_assignments("--bind", bind))
     written = [] if folder is None else write_files(files, folder)

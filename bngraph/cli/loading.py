@@ -56,7 +56,11 @@ def load_rule(target: str) -> Rule:
         shipped = shipped_rules()
         if target in shipped:
             return shipped[target]
-        close = difflib.get_close_matches(target, shipped, n=1)
+        from bngraph.targets.paddle.catalogue import CATALOGUE
+
+        if listed := CATALOGUE.get(target.removeprefix("paddle.")):
+            return listed.rule
+        close = difflib.get_close_matches(target, [*shipped, *CATALOGUE], n=1)
         hint = f" (did you mean {close[0]}?)" if close else ""
         raise OptionError(
             f"no rule is named {target!r}{hint}: `bngraph rules` lists the shipped ones, and "

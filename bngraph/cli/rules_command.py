@@ -1,7 +1,8 @@
 """`bngraph rules`."""
 
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from rich.table import Table
 
 from bngraph.cli.arguments import JsonOption, console, print_json
@@ -9,8 +10,13 @@ from bngraph.cli.loading import shipped_rules
 from bngraph.graph.definition import Rule
 
 
-def rules(as_json: JsonOption = False) -> None:
+def rules(
+    paddle: Annotated[bool, typer.Option("--paddle", help="List Paddle's operators.")] = False,
+    as_json: JsonOption = False,
+) -> None:
     """List the shipped rules with their inputs and modes."""
+    if paddle:
+        return _print_coverage(as_json)
     described = [_describe(rule) for rule in shipped_rules().values()]
     if as_json:
         print_json({"rules": described})
@@ -30,6 +36,18 @@ def rules(as_json: JsonOption = False) -> None:
         ] + [f"{name}={default}" for name, default in rule["floats"].items()]
         table.add_row(rule["name"], "\n".join(inputs), "\n".join(options))
     console().print(table)
+
+
+def _print_coverage(as_json: bool) -> None:
+    from bngraph.targets.paddle.catalogue import PADDLES_RULES, coverage
+
+    covered = coverage()
+    if as_json:
+        print_json({"covered": covered, "total": PADDLES_RULES})
+        return
+    for file, names in covered.items():
+        console().print(f"{file}: {len(names)}\n{' '.join(names)}\n", highlight=False)
+    print(f"{sum(map(len, covered.values()))} of Paddle's {PADDLES_RULES} composite grad rules")
 
 
 def _describe(rule: Rule) -> dict[str, Any]:

@@ -62,10 +62,13 @@ class Audit(Record):
     findings: Sequence[Finding]
     # Calls that raised, which is no silent mistake, and so no finding.
     not_checked: Sequence[str]
+    subject: str = "batch norm"
 
     def __str__(self) -> str:
         count = f"{len(self.findings)} finding{'s' * (len(self.findings) != 1)}"
-        lines = [f"{self.framework} {self.version}: {count} in {self.checks} calls of batch norm"]
+        lines = [
+            f"{self.framework} {self.version}: {count} in {self.checks} calls of {self.subject}"
+        ]
         for number, finding in enumerate(self.findings, 1):
             lines += ["", f"{number}. {finding.summary}", f"   when {finding.condition}"]
             lines += [f"   in: {', '.join(finding.engines)}"]

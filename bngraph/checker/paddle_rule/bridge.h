@@ -7,8 +7,10 @@
 #include <deque>
 #include <sstream>
 
-#include "helpers.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
+#include "primitives.h"
+
+#include "helpers.h"
 
 namespace paddle_flags {
 extern std::string FLAGS_tensor_operants_mode;

@@ -1,14 +1,21 @@
 """Turns the outcomes of all cases into a report that names the circumstances of each fault."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from bngraph.checker.arrays import Handover
+from bngraph.checker.candidates import Formula
+from bngraph.checker.diagnosis.explanation import Explanation
 from bngraph.checker.paddle_rule.cases import PaddleCase
 from bngraph.checker.paddle_rule.matching import Match
-from bngraph.checker.paddle_rule.worker import WorkerOutcome
+from bngraph.checker.paddle_rule.proving import Evidence
+from bngraph.checker.proof import Proof
 from bngraph.checker.report import Counterexample, OutputReport, Report, Verdict
+from bngraph.checker.samples import Recipe
+from bngraph.checker.trials import Tester
 from bngraph.codegen.conditions import Conditions
 from bngraph.codegen.names import listing
 from bngraph.graph.evaluation import Array
@@ -18,6 +25,7 @@ from bngraph.targets.paddle.syntax import LOGIC
 # Relative errors. Above the first a result is wrong; above the second it lost float64's precision.
 _WRONG, _ROUNDED = 1e-5, 1e-10
 _SHOWN_CLAUSES = 4
+_LIMITS = {"{}", "rank={}", "the dtype is {}"}
 _ROUTES = {
     "eager": "it runs eagerly",
     "static": "shapes are static",
@@ -36,32 +44,50 @@ class _Fault:
 
 
 class Findings:
-    def __init__(
-        self, match: Match, cases: Sequence[PaddleCase], outcomes: Sequence[WorkerOutcome]
-    ) -> None:
-        self.match, self.cases, self.outcomes = match, cases[: len(outcomes)], outcomes
-        self.outputs = match.operator.entry.outputs
-        self.warnings: dict[str, None] = {}
-        optional = dict.fromkeys(name for case in cases for name in case.absent)
-        self.conditions = Conditions([self._factors(case, optional) for case in self.cases], LOGIC)
+    def __init__(self, match: Match, evidence: Evidence) -> None:
+        self.match, self.evidence, self.outcomes = match, evidence, evidence.outcomes
+        self.cases = evidence.cases[: len(self.outcomes)]
+        self.outputs, self.warnings = match.operator.entry.outputs, dict(evidence.warnings)
+        # By the arrays' ids, since many calls give the same ones.
+        self._errors: dict[tuple[int, int], float] = {}
 
-    def _factors(self, case: PaddleCase, optional: Collection[str]) -> dict[str, SwitchValue]:
+    @cached_property
+    def conditions(self) -> Conditions:
+        return Conditions(self._described, LOGIC)
+
+    @cached_property
+    def _described(self) -> list[dict[str, SwitchValue]]:
+        settings = dict.fromkeys(case.setting for case in self.cases)
+        optional = dict.fromkeys(name for each in settings for name in each.absent)
+        facts = dict.fromkeys(phrase for each in settings for phrase in each.facts)
+        return [self._factors(case, optional, facts) for case in self.cases]
+
+    def _factors(
+        self, case: PaddleCase, optional: Collection[str], facts: Collection[str]
+    ) -> dict[str, SwitchValue]:
         """Each key and its value make a phrase. A diagnosis leaves the earlier ones out first."""
-        names = self.match.names
+        names, setting = self.match.names, case.setting
         factors: dict[str, SwitchValue] = {
-            "{}": _ROUTES[case.route],
+            "the dtype is {}": case.dtype,
+            "{}": _route_text(case),
             "rank={}": str(len(case.shape)),
+            "the inputs have {}": "zeros and ties" if case.has_ties else "random values",
         }
+        for phrase in facts:
+            usual = "no" if phrase.startswith("{}") else "as usual"
+            factors[phrase] = setting.facts.get(phrase, usual)
         for name in optional:
-            factors[names[name] + " is {}"] = "absent" if name in case.absent else "given"
+            factors[names[name] + " is {}"] = "absent" if name in setting.absent else "given"
         for name in self.outputs:
             factors[names[name] + " is {}"] = (
                 "requested" if name in case.wanted else "not requested"
             )
-        for name, value in reversed(list(case.varied.items())):
-            factors[names[name] + "={}"] = (
-                str(value).lower() if isinstance(value, bool) else str(value)
-            )
+        for name, value in reversed(list(setting.varied.items())):
+            if isinstance(value, tuple):
+                factors[names[name] + " is {}"] = _list_kind(value, len(case.shape))
+            else:
+                text = str(value).lower() if isinstance(value, bool) else str(value)
+                factors[names[name] + "={}"] = text
         return factors
 
     def report(self, subject: str) -> Report:
@@ -74,36 +100,93 @@ class Findings:
         outputs = {f"d{gradients[pointer]}": self._judge(pointer) for pointer in tried}
         return Report(outputs, warnings=list(self.warnings), subject=subject)
 
-    def _judge(self, pointer: str) -> OutputReport:
+    def _asked(self, pointer: str) -> tuple[frozenset[int], dict[int, _Fault]]:
         asked = frozenset(i for i, case in enumerate(self.cases) if pointer in case.wanted)
-        faults = {i: fault for i in sorted(asked) if (fault := self._fault(i, pointer))}
-        refused = frozenset(i for i, fault in faults.items() if fault.is_refusal)
-        clauses = self.conditions.cover(refused, asked)
-        if refused and all(clause and set(clause) <= {"{}", "rank={}"} for clause in clauses):
-            # To refuse a rank or a dynamic shape is a limit, and gives no wrong gradient.
-            self.warnings[f"the rule {faults[min(refused)].kind} {self._when(refused, asked)}"] = (
-                None
-            )
-            asked, faults = asked - refused, {i: f for i, f in faults.items() if i not in refused}
-        if not faults:
-            agreed = (
-                f"agrees with the derived gradient in {len(asked)} calls; C++ is tested, not proved"
-            )
-            return OutputReport(Verdict.TESTED, agreed)
-        sentences = []
+        return asked, {i: fault for i in sorted(asked) if (fault := self._fault(i, pointer))}
+
+    def faults(self, pointer: str) -> list[tuple[str, str, int]]:
+        """Each kind of fault of an output, when it arises, and the smallest case that shows it."""
+        return list(self._describe(pointer, *self._asked(pointer)))
+
+    def _describe(
+        self, pointer: str, asked: frozenset[int], faults: Mapping[int, _Fault]
+    ) -> Iterator[tuple[str, str, int]]:
+        passed = asked - faults.keys()
         for kind in list(dict.fromkeys(fault.kind for fault in faults.values()))[:_SHOWN_CLAUSES]:
             failed = frozenset(i for i, fault in faults.items() if fault.kind == kind)
-            subject = (
-                "the rule"
-                if isinstance(self.outcomes[min(failed)], str)
-                else self.match.names[pointer]
-            )
-            sentences.append(
-                f"{subject} {kind} {self._when(failed, asked - (faults.keys() - failed))}"
-            )
+            # Ties are drawn at random, and in a proof only where it fails, so they tell little.
+            within = failed | {i for i in passed if not self.cases[i].has_ties}
+            if self.evidence.is_strict:
+                within |= passed
+            smallest = min(failed, key=lambda i: (np.prod(self.cases[i].shape), i))
+            is_own = isinstance(self.outcomes[smallest], str)
+            subject = "the rule" if is_own else self.match.names[pointer]
+            yield f"{subject} {kind}", self._when(failed, within), smallest
+
+    def _judge(self, pointer: str) -> OutputReport:
+        asked, faults = self._asked(pointer)
+        refused = frozenset(i for i, fault in faults.items() if fault.is_refusal)
+        clauses, limits = self.conditions.cover(refused, asked) if refused else [], []
+        if clauses and all(clause and set(clause) <= _LIMITS for clause in clauses):
+            # To refuse a rank, a dtype or a dynamic shape is a limit, and gives no wrong gradient.
+            when = self._when(refused, asked)
+            self.warnings[f"the rule {faults[min(refused)].kind} {when}"] = None
+            limits = [f"not ({_phrase(clause)})" for clause in clauses]
+            asked, faults = asked - refused, {i: f for i, f in faults.items() if i not in refused}
+        if not faults:
+            return self._agreement(pointer, sorted(asked), limits)
+        sentences = [f"{what} {when}" for what, when, _ in self._describe(pointer, asked, faults)]
         smallest = min(faults, key=lambda i: (np.prod(self.cases[i].shape), i))
         example = self._counterexample(smallest, pointer, faults[smallest])
-        return OutputReport(Verdict.REFUTED, "\n".join(sentences), counterexample=example)
+        mistake, formula = self._explain(pointer, faults)
+        diagnosis = "\n".join(filter(None, [*sentences, mistake]))
+        return OutputReport(Verdict.REFUTED, diagnosis, formula=formula, counterexample=example)
+
+    def _agreement(self, pointer: str, asked: Sequence[int], limits: list[str]) -> OutputReport:
+        evidence, name = self.evidence, self.match.operator.gradients[pointer] or ""
+        obstacle, conditions = evidence.obstacle, [*evidence.conditions, *limits]
+        for index in (i for i in asked if not obstacle and not self.cases[i].has_ties):
+            proof, setting = evidence.proofs[index, pointer], self.cases[index].setting
+            explored = {
+                ours: f"{setting.reference.fixed_floats[ours]:g}"
+                for ours, theirs in self.match.operator.attributes.floats.items()
+                if theirs not in setting.floats
+            }
+            if name in proof.conditions:
+                settled = [f"{ours} == {value}" for ours, value in explored.items()]
+                conditions += [each for each in proof.conditions[name] if each not in settled]
+                chosen = setting.pinned.keys() - setting.reference.short_axes.keys()
+                lengths = [(axis, setting.pinned[axis]) for axis in sorted(chosen)]
+                conditions += [f"{axis} == {length}" for axis, length in lengths if length > 1]
+            elif explored:
+                conditions += [f"{ours} != {value}" for ours, value in explored.items()]
+            else:
+                obstacle = proof.obstacles[name]
+        if obstacle:
+            agreed = f"it agrees with the derived gradient in {len(asked)} calls"
+            return OutputReport(Verdict.TESTED, f"{agreed}, but is not proved: {obstacle}")
+        return OutputReport(Verdict.PROVED, conditions=list(dict.fromkeys(conditions)))
+
+    def _explain(self, pointer: str, faults: Mapping[int, _Fault]) -> tuple[str, str]:
+        """The wrong term and the right formula, from the failing call that shows most axes."""
+        name, proofs = self.match.operator.gradients[pointer] or "", self.evidence.proofs
+        traced = {
+            i: each
+            for i, fault in faults.items()
+            if fault.kind == "is wrong" and (i, pointer) in proofs
+            if (each := proofs[i, pointer].traced) and 1 not in each.pinned.values()
+        }
+        if not traced:
+            return "", ""
+        index = min(traced, key=lambda i: (abs(len(self.cases[i].shape) - 3), i))
+        setting = self.cases[index].setting
+        if setting.reference.untaken:
+            return "", ""
+        reference = replace(setting.reference, fixed_sizes=setting.pinned)
+        tester = Tester(Formula(reference, {}, traced[index].gradients), Handover())
+        trial = tester.test(tester.draw(setting.sizes, Recipe(vary_floats=True)))
+        explanation = Explanation(tester, Proof(traced[index]), trial)
+        return explanation.mistake(name, trial) * trial.fails(name), explanation.right_formula(name)
 
     def _fault(self, index: int, pointer: str) -> _Fault | None:
         case, outcome = self.cases[index], self.outcomes[index]
@@ -112,18 +195,21 @@ class Findings:
         actual, expected = outcome[self.outputs.index(pointer)], case.expected[pointer]
         if actual is None:
             return _Fault("is left unset")
-        if actual.shape != expected.shape or actual.dtype != expected.dtype:
-            return _Fault(
-                "has the wrong shape" if actual.shape != expected.shape else "has the wrong dtype",
-                actual,
-            )
-        defined = np.isfinite(expected)
-        error = np.abs(actual - expected)[defined].max(initial=0) / np.abs(expected[defined]).max(
-            initial=1
-        )
+        if actual.shape != expected.shape:
+            return _Fault("has the wrong shape", actual)
+        if actual.dtype != expected.dtype or (index, pointer) in self.evidence.wrong_dtypes:
+            return _Fault("has the wrong dtype", actual)
+        key = id(actual), id(expected)
+        if key not in self._errors:
+            # Zeros may lie outside a formula's domain.
+            is_strict = self.evidence.is_strict or not case.has_ties
+            defined = np.isfinite(expected) & (np.isfinite(actual) | is_strict)
+            largest = np.abs(expected[defined]).max(initial=1)
+            self._errors[key] = np.abs(actual[defined] - expected[defined]).max(initial=0) / largest
+        error = self._errors[key]
         if not error <= _WRONG:
             return _Fault("is wrong", actual)
-        if error > _ROUNDED:
+        if error > _ROUNDED and case.dtype == "float64":
             self.warnings[
                 f"{self.match.names[pointer]} has only float32's accuracy in float64: `tensor * "
                 "constant` rounds the constant, and full_scalar does not"
@@ -131,19 +217,32 @@ class Findings:
         return None
 
     def _when(self, failed: frozenset[int], within: frozenset[int]) -> str:
+        # A call that passes tells nothing if it has the same description as one that fails.
+        alike = {tuple(self._described[i].values()) for i in failed}
+        within = failed | {i for i in within if tuple(self._described[i].values()) not in alike}
         clauses = self.conditions.cover(failed, within)
         if clauses == [{}]:
             return "in every case" if failed == within and len(within) > 1 else "in the other cases"
-        shown = [_phrase(clause) for clause in clauses[:_SHOWN_CLAUSES]]
+        shown = [_phrase(self._narrowed(clause, failed)) for clause in clauses[:_SHOWN_CLAUSES]]
         return (
             f"when {'; or when '.join(shown)}{'; and in other cases' * (len(clauses) > len(shown))}"
         )
+
+    def _narrowed(
+        self, clause: Mapping[str, Sequence[SwitchValue]], failed: frozenset[int]
+    ) -> dict[str, list[SwitchValue]]:
+        """Without the values that no case has beside the clause's others."""
+        rows = [self._described[i] for i in failed]
+        met = [row for row in rows if all(row[key] in clause[key] for key in clause)]
+        return {
+            key: [v for v in clause[key] if any(row[key] == v for row in met)] for key in clause
+        }
 
     def _counterexample(self, index: int, pointer: str, fault: _Fault) -> Counterexample:
         case, names = self.cases[index], self.match.names
         inputs = {names[name]: value for name, value in {**case.tensors, **case.attributes}.items()}
         wanted = listing(names[name] for name in case.wanted)
-        circumstance = f"the request is for {wanted} and {_ROUTES[case.route]}"
+        circumstance = f"the request is for {wanted} and {_route_text(case)}"
         actual = fault.kind if fault.actual is None else fault.actual
         output = f"d{self.match.operator.gradients[pointer]}"
         return Counterexample(
@@ -155,3 +254,14 @@ def _phrase(clause: Mapping[str, Sequence[SwitchValue]]) -> str:
     return ", ".join(
         key.format(" or ".join(map(str, clause[key]))) for key in reversed(list(clause))
     )
+
+
+def _route_text(case: PaddleCase) -> str:
+    return _ROUTES[case.route] if isinstance(case.route, str) else "one later extent is dynamic"
+
+
+def _list_kind(axes: Sequence[int], rank: int) -> str:
+    places = [axis % rank for axis in axes]
+    if places != sorted(places):
+        return "out of order"
+    return "empty" if not axes else "negative" if min(axes) < 0 else "in order"

@@ -1,9 +1,8 @@
 // Stand-ins for the helpers of Paddle's decomp_utils.h, which the wheel does not ship.
+// The primitives come first, from primitives.h or recorder.h.
 #pragma once
 
 #include <sstream>
-
-#include "primitives.h"
 
 #ifndef VLOG
 #define VLOG(level) std::ostringstream()
@@ -42,6 +41,16 @@ inline Longs get_unsqueeze_dims(const Tensor& x, Longs axes) {
   std::sort(axes.begin(), axes.end());
   for (int64_t axis : axes) dims.insert(dims.begin() + axis, 1);
   return dims;
+}
+
+inline phi::DDim get_reduce_dims_from_out(const phi::DDim& whole, const phi::DDim& part) {
+  Longs axes;
+  const int added = whole.size() - part.size();
+  for (int i = 0; i < whole.size(); ++i) {
+    if (whole[i] < 0) PD_THROW("get_reduce_dims_from_out needs static shapes");
+    if (i < added || (part[i - added] == 1 && whole[i] != 1)) axes.push_back(i);
+  }
+  return common::make_ddim(axes);
 }
 }  // namespace rules
 

@@ -63,12 +63,16 @@ def _compile(compiler: list[str], paddle: Path, text: str, library: Path) -> Non
         *("-l:libpaddle.so", "-lphi_core", "-lcommon"),
     ]
     if (log := build_library(compiler, text, library, *flags)) is not None:
-        lines = log.splitlines()
-        errors = [line for line in lines if re.search(r"\berror\b", line)] or lines
-        if any("Python.h" in line for line in errors):
+        shown = "\n".join(compiler_errors(log))
+        if "Python.h" in shown:
             raise BackendError("compiling a Paddle rule needs Python's C headers: install them")
-        shown = "\n".join(list(dict.fromkeys(errors))[:_SHOWN_ERRORS])
         raise OptionError(f"the rule does not compile against Paddle's primitives:\n{shown}")
+
+
+def compiler_errors(log: str) -> list[str]:
+    lines = log.splitlines()
+    errors = [line for line in lines if re.search(r"\berror\b", line)] or lines
+    return list(dict.fromkeys(errors))[:_SHOWN_ERRORS]
 
 
 def _paddle_folder() -> Path:
@@ -84,10 +88,11 @@ def _paddle_folder() -> Path:
 def _translation_unit(units: Sequence[Unit]) -> str:
     lines, rows = ['#include "bridge.h"'], []
     for unit in units:
-        lines += [f"namespace rules::{unit.api} {{", unit.text, "}"]
+        # In a namespace of their own, the file's helpers hide the stand-ins.
+        lines += [f"namespace rules::{unit.api}::own {{", unit.text, "}"]
         for name in unit.functions:
             eager, lazy = (
-                f"Invoke<&rules::{unit.api}::{name}<rules::{tensor}>>"
+                f"Invoke<&rules::{unit.api}::own::{name}<rules::{tensor}>>"
                 for tensor in ("Tensor", "LazyTensor")
             )
             rows.append(f"{{{eager}, {lazy if unit.api == 'pir' else 'nullptr'}}},")

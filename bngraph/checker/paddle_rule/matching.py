@@ -8,9 +8,9 @@ from typing import Any
 from bngraph.checker.paddle_rule.source import CppFunction
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
-from bngraph.targets.paddle import read_signature
+from bngraph.targets.paddle import known_entry, read_signature
 from bngraph.targets.paddle.schema.attributes import INTEGERS, LISTS, is_number, match_attributes
-from bngraph.targets.paddle.schema.builtin import builtin_entry, rule_for
+from bngraph.targets.paddle.schema.builtin import rule_for
 from bngraph.targets.paddle.schema.entry import Entry, Parameter
 from bngraph.targets.paddle.schema.generated import generated_operator
 from bngraph.targets.paddle.schema.operator import Operator
@@ -23,6 +23,8 @@ class Match:
     operator: Operator
     names: Mapping[str, str]
     optional: frozenset[str]
+    # Those that the function's body mentions.
+    used: frozenset[str]
 
 
 def match_function(
@@ -34,7 +36,7 @@ def match_function(
 ) -> Match:
     """Paddle passes arguments by position. Without an entry that fits, names have to do."""
     own = function.entry
-    known = builtin_entry(rule) if signature is None else read_signature(signature, rule)
+    known = known_entry(rule) if signature is None else read_signature(signature, rule)
     if known and _fits(known, own):
         theirs = dict(zip(_names(own), _names(known), strict=True))
         operator = _operator(rule, options, known, {theirs.get(k, k): v for k, v in bind.items()})
@@ -58,7 +60,10 @@ def match_function(
                 f"what does {names[name]} hold? Say so with --bind {names[name]}=NAME, where NAME "
                 f"is one of the rule's values: {', '.join(operator.values[0])}"
             )
-    return Match(operator, names, frozenset(name for name in names if names[name] in own.optional))
+    optional = frozenset(name for name in names if names[name] in own.optional)
+    return Match(
+        operator, names, optional, frozenset(k for k in names if names[k] in function.used)
+    )
 
 
 def _generated(rule: Rule, options: Mapping[str, Any]) -> Iterator[Operator]:

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from bngraph.checker.paddle_rule.library import AttributeValue
-from bngraph.graph.binding import Binding, Shape
-from bngraph.graph.evaluation import Array
+from bngraph.graph.binding import Shape
 from bngraph.graph.patterns import Item, Layout, Pattern, is_run, is_run_item
 from bngraph.targets.paddle.positions import both_layouts
 from bngraph.targets.paddle.schema.attributes import Position
@@ -26,14 +25,6 @@ class PaddleShapes:
     lengths: Mapping[str, Shape]
     attributes: Mapping[str, AttributeValue]
     order: list[Dimension] = field(default_factory=list)
-
-    def tensor(self, binding: Binding, values: Array, pattern: Pattern) -> Array:
-        """An array as the operator holds it, from one with a dimension for each axis."""
-        array = binding.from_axes(values, self.layout.arrange(pattern))
-        own = _dimensions(pattern, self.lengths)
-        if self.order and set(own) <= set(self.order):
-            array = array.transpose([own.index(each) for each in self.order if each in own])
-        return array.copy()
 
 
 def _dimensions(pattern: Pattern, lengths: Mapping[str, Shape]) -> list[Dimension]:
@@ -61,8 +52,8 @@ def placements(operator: Operator) -> Iterator[PaddleShapes]:
         if attributes.begin:
             given[attributes.begin] = dimensions.index((pattern.items[-1], 0))
         if position := attributes.position:
-            for value, order in _moves(position, dimensions):
-                yield PaddleShapes(layout, lengths, given | {position.parameter.name: value}, order)
+            for values, order in _moves(operator, position, dimensions):
+                yield PaddleShapes(layout, lengths, given | values, order)
         else:
             yield PaddleShapes(layout, lengths, given)
 
@@ -87,17 +78,31 @@ def _widths(operator: Operator, run: str, runs: int) -> range:
         fewest = 1 if begin or operator.entry.name == "instance_norm_grad" else 0
         return range(fewest, 4 if runs == 1 else 3)
     # Without an attribute to say otherwise, a named run may be meant to have one dimension.
-    return range(1, 3 if begin or (position and position.is_list) else 2)
+    if position and position.is_set and position.item == (run,):
+        return range(3)
+    return range(1, 3 if begin else 2)
 
 
 def _moves(
-    position: Position, dimensions: list[Dimension]
-) -> Iterator[tuple[AttributeValue, list[Dimension]]]:
-    """Each value of the attribute, counted from either end, and the order that it means."""
+    operator: Operator, position: Position, dimensions: list[Dimension]
+) -> Iterator[tuple[dict[str, AttributeValue], list[Dimension]]]:
+    """Each way for the attributes to name the item's dimensions, and the order that it means."""
+    name, flag, forward = position.parameter.name, position.all_axes, operator.entry.forward
     moved = [each for each in dimensions if each[0] == position.item]
-    for places in itertools.combinations(range(len(dimensions)), len(moved)):
+    unflagged: dict[str, AttributeValue] = {flag: False} if flag else {}
+    is_nameable = len(moved) == 1 or (position.is_list and moved)
+    for places in itertools.combinations(range(len(dimensions)), len(moved)) if is_nameable else ():
         order = [each for each in dimensions if each not in moved]
         for place, each in zip(places, moved, strict=True):
             order.insert(place, each)
-        for counted in (places, tuple(place - len(dimensions) for place in places)):
-            yield counted if position.is_list else counted[0], order
+        from_the_end = tuple(place - len(dimensions) for place in places)
+        for counted in dict.fromkeys([places, from_the_end, places[::-1]]):
+            yield unflagged | {name: counted if position.is_list else counted[0]}, order
+    if moved == dimensions and position.is_list:
+        yield unflagged | {name: ()}, dimensions
+    if moved == dimensions and flag:
+        # Where the forward lacks `reduce_all`, that can only repeat what the axes say.
+        names = [each.name for each in forward.parameters] if forward else []
+        overrides = flag != "reduce_all" or flag in names
+        listed = tuple(range(len(moved)))[: 1 if overrides else None]
+        yield {flag: True, name: listed if position.is_list else -1}, dimensions

@@ -51,13 +51,13 @@ class CppFunction:
 class _Declaration:
     name: str
     code: str
-    start: int
+    # As it is written, after a directive that says where.
+    text: str
 
 
 def find_function(path: Path, name: str | None) -> CppFunction:
     text = read_text(path).replace("\r\n", "\n")
-    code = _NOT_CODE.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
-    declarations = list(_declarations(code))
+    declarations = list(_declarations(path, text))
     rules = {
         each.name: each
         for each in declarations
@@ -73,12 +73,13 @@ def find_function(path: Path, name: str | None) -> CppFunction:
             else f"needs a name, as in {path}:NAME"
         )
         raise OptionError(f"{path} {wanted}; its rules: {listing(grads[:8] or ['none'])}")
+    headers = {each: read_text(each).replace("\r\n", "\n") for each in _headers(path, text)}
+    helpers = [each for header in headers.items() for each in _declarations(*header)]
+    # What a header only declares, such as `set_output`, is Paddle's to define.
+    declarations[:0] = [each for each in helpers if not re.search(r"\)\s*;$", each.code)]
     needed = _needed(declarations, name)
-    parts = _KEPT_DIRECTIVE.findall(text)
-    for each in (each for each in declarations if each.name in needed):
-        line = text.count("\n", 0, each.start) + 1
-        parts.append(f"#line {line} {json.dumps(str(path), ensure_ascii=False)}")
-        parts.append(text[each.start : each.start + len(each.code)])
+    parts = [line for each in (*headers.values(), text) for line in _KEPT_DIRECTIVE.findall(each)]
+    parts += [each.text for each in declarations if each.name in needed]
     head, _, body = rules[name].code.partition("{")
     is_prim = bool(re.search(r"(namespace |paddle::)prim\b", text))
     return CppFunction(
@@ -86,8 +87,21 @@ def find_function(path: Path, name: str | None) -> CppFunction:
     )
 
 
-def _declarations(code: str) -> Iterator[_Declaration]:
+def code_only(text: str) -> str:
+    """With blanks for comments, literals and directives."""
+    return _NOT_CODE.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
+
+
+def _headers(path: Path, text: str) -> Iterator[Path]:
+    """The included files that lie beside this one, and the helpers of the checkout it is in."""
+    for name in re.findall(r'^[ \t]*#\s*include\s*"([^"]+)"', text, re.MULTILINE):
+        folders = path.resolve().parents if name.endswith("/decomp_utils.h") else [path.parent]
+        yield from [each / name for each in folders if (each / name).is_file()][:1]
+
+
+def _declarations(path: Path, text: str) -> Iterator[_Declaration]:
     """Those outside any function or class, whatever their namespace."""
+    code, file = code_only(text), json.dumps(str(path), ensure_ascii=False)
     start = depth = 0
     for mark in _STRUCTURE.finditer(code):
         if depth == 0 and mark[0] not in ("{", ";"):
@@ -99,7 +113,10 @@ def _declarations(code: str) -> Iterator[_Declaration]:
         ):
             own = code[start : mark.end()].lstrip()
             if found := _DECLARED.search(re.sub(r"^template\s*<[^>]*>", "", own)):
-                yield _Declaration(found[1] or found[2], own, mark.end() - len(own))
+                begin = mark.end() - len(own)
+                line = text.count("\n", 0, begin) + 1
+                written = f"#line {line} {file}\n{text[begin : mark.end()]}"
+                yield _Declaration(found[1] or found[2], own, written)
             start = mark.end()
     if depth:
         raise OptionError("the C++ file ends inside a pair of braces: it is incomplete")

@@ -10,6 +10,7 @@ from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.targets.layer import MARK
 from bngraph.targets.paddle.body import PRINTERS
+from bngraph.targets.paddle.catalogue import listed_for
 from bngraph.targets.paddle.decomposition import Decomposition
 from bngraph.targets.paddle.grad import GradRule
 from bngraph.targets.paddle.note import note_lines
@@ -34,7 +35,9 @@ def emit_paddle(
     bind: Mapping[str, str],
 ) -> dict[str, str]:
     api, options = split_api(options)
-    entry = builtin_entry(rule) if signature is None else read_signature(signature, rule)
+    entry = known_entry(rule) if signature is None else read_signature(signature, rule)
+    if api is None and (listed := listed_for(rule)) and listed.apis:
+        api = listed.apis[0]
     operator = operator_for(rule, options, entry, bind)
     name, forward = operator.entry.name, operator.entry.forward
     stem, grad = name.removesuffix("_grad"), GradRule(operator, api or "pir")
@@ -52,6 +55,10 @@ def emit_paddle(
         files[f"{stem}_ops.yaml"] = [f"# {origin}", *_forward_entry(operator, forward)]
     files[f"{stem}_paddle.md"] = note_lines(operator, api or "pir", entry is None, grad.caveats())
     return {file: "\n".join(lines) + "\n" for file, lines in files.items()}
+
+
+def known_entry(rule: Rule) -> Entry | None:
+    return listed.entry if (listed := listed_for(rule)) else builtin_entry(rule)
 
 
 def split_api(options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:

@@ -89,7 +89,17 @@ class CppBody:
         cotangents = [name for name, each in self.meanings.items() if each.kind == "cotangent"]
         inputs = [k for k, v in self.meanings.items() if v == Meaning("input", self.layer.leading)]
         required = (self.names[n] for n in (*cotangents, *inputs) if n not in self.entry.optional)
-        return next(required, self.positions.reference.name)
+        masks = [Meaning("input", name) for name in self.layer.with_role("mask", "label")]
+        reals = [name for name, each in self.meanings.items() if each not in masks]
+        others = (self.names[name] for name in reals if name not in self.entry.optional)
+        if found := next(required, None) or next(others, None):
+            return found
+        # With masks alone, the dtype is that of whichever cotangent is given.
+        text = self.positions.reference.name
+        for name in reversed(cotangents):
+            text = conditional(self.names[name], f"{self.names[name]}.get()", text)
+        self._definitions["given"] = [f"const Tensor& given = {text};"]
+        return "given"
 
     def local(self, name: str) -> str:
         """The variable for one of the rule's names, which a parameter may have too."""

@@ -11,6 +11,7 @@ from bngraph.graph.node import Node, walk
 from bngraph.targets.paddle.body import CppBody
 from bngraph.targets.paddle.plan import CppPlan, make_plan
 from bngraph.targets.paddle.positions import Holder
+from bngraph.targets.paddle.schema.entry import Parameter
 from bngraph.targets.paddle.schema.operator import Operator
 from bngraph.targets.paddle.syntax import (
     LOGIC,
@@ -73,18 +74,17 @@ class GradRule(CppBody):
 
     def _store(self, name: str, value: Node) -> Statement:
         tensor, pattern = self.operator.tensor_of(name), self.layer.signature.inputs[name].pattern
-        like = self.positions.reference
-        if tensor:
-            like = Holder(self.names[tensor], pattern, tensor in self.entry.optional)
+        holder = self.names[tensor] if tensor else self._leading
+        like = Holder(holder, pattern, tensor in self.entry.optional)
         model = like.name + ".get()" * like.optional if tensor else None
         shaped = self.printer.shaped(value, pattern, model)
+        # `set_output` takes a tensor over, so one that is also something else is copied.
+        is_shared = variable_name(value) != self.goals[name] and shaped == self.printer.code(value)
         if self.layer.signature.inputs[name].broadcasts:
             if model is None:
                 raise OptionError(f"the gradient of {name} needs its shape: add it to the args")
             shaped = self.printer.summed_to(shaped, model)
         result = self.printer.narrowed(shaped, like.member("dtype()"))
-        # `set_output` takes a tensor over, so one that is also something else is copied.
-        is_shared = variable_name(value) != self.goals[name] and shaped == self.printer.code(value)
         store = "by_pass" if is_shared else "set_output"
         return Statement("", f"{store}<T>({result}, {self.pointers[name]})")
 
@@ -96,7 +96,15 @@ class GradRule(CppBody):
                 lines += enforcement(f"!{own}", f"This rule does not support {own}.")
             elif self.operator.inputs.get(name) in data:
                 lines += enforcement(f"static_cast<bool>({own})", f"This rule needs {own}.")
+        for each in self._required_defaults():
+            own = self.names[each.name]
+            lines += enforcement(f"{own} == -1", f"This rule needs {own} = -1.")
         return lines
+
+    def _required_defaults(self) -> list[Parameter]:
+        """With another `axis` than -1, an operator does not broadcast as NumPy does."""
+        unread = self.operator.attributes.unread if self.layer.signature.broadcasting else []
+        return [each for each in unread if (each.name, each.default) == ("axis", "-1")]
 
     def _comment(self) -> list[str]:
         first = self.layer.signature.first
@@ -126,7 +134,8 @@ class GradRule(CppBody):
         switches = {name: value_text(value) for name, value in self.layer.options.switches.items()}
         if fixed := [f"{name} = {value}" for name, value in (switches | self.constants).items()]:
             notes.append(f"Fixed at emission: {', '.join(fixed)}.")
-        if unread := [self.names[each.name] for each in self.operator.attributes.unread]:
+        ignored = (e for e in self.operator.attributes.unread if e not in self._required_defaults())
+        if unread := [self.names[each.name] for each in ignored]:
             notes.append(
                 f"The rule has nothing that matches {listing(unread)}, and assumes no effect."
             )

@@ -46,6 +46,20 @@ _GATHER = """
 """
 
 _PIR = {
+    "whole": """
+        auto whole = [&](const Tensor& t) {
+          return has_dynamic_shape($like.shape())
+                     ? backend::expand<T>(t, shape64<T>($like))
+                     : expand<T>(t, $like.shape());
+        };
+    """,
+    "summed_to": """
+        auto summed_to = [&](const Tensor& t, const Tensor& to) {
+          return has_dynamic_shape(to.shape()) || t.dims() != to.dims()
+                     ? reduce_as<T>(t, ConvertToMT<T>(to))
+                     : t;
+        };
+    """,
     "shape_tensor": """
         auto shape_tensor = [&](const std::vector<int64_t>& shape) {
           std::vector<Tensor> extents;
@@ -121,6 +135,16 @@ _PIR = {
 }
 
 _PRIM = {
+    "whole": """
+        auto whole = [&](const Tensor& t) { return expand<T>(t, $like.shape()); };
+    """,
+    "summed_to": """
+        auto summed_to = [&](const Tensor& t, const Tensor& to) {
+          if (t.dims() == to.dims()) return t;
+          auto axes = common::vectorize(get_reduce_dims_from_out(t.dims(), to.dims()));
+          return reshape<T>(sum<T>(t, axes, t.dtype(), true), to.shape());
+        };
+    """,
     "scalar": """
         auto scalar = [&](const Scalar& t) {
           return full<T>(std::vector<int64_t>{}, t, dtype);
@@ -173,6 +197,10 @@ AS_TYPE = [
 ]
 
 
-def lambdas(api: str) -> dict[str, list[str]]:
+def lambdas(api: str, like: str) -> dict[str, list[str]]:
+    """`like` is a tensor that has the first input's shape."""
     texts = _PIR if api == "pir" else _PRIM
-    return {name: textwrap.dedent(text).strip("\n ").splitlines() for name, text in texts.items()}
+    return {
+        name: textwrap.dedent(text).replace("$like", like).strip("\n ").splitlines()
+        for name, text in texts.items()
+    }

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from bngraph.codegen.names import ascii_text, camel_case, paragraph
 from bngraph.targets.layer import MARK
-from bngraph.targets.paddle.schema.builtin import SPLIT_ENTRIES
+from bngraph.targets.paddle.catalogue import CATALOGUE
+from bngraph.targets.paddle.schema.builtin import DECOMPOSED, SPLIT_ENTRIES
 from bngraph.targets.paddle.schema.operator import Operator
 
 _YAML = "paddle/phi/ops/yaml"
 _PRIM_RULES = "paddle/fluid/prim/api/composite_backward/composite_backward_api.h"
+_HIGHER_RULES = "paddle/fluid/prim/api/composite_backward/composite_double_backward_api.h"
 _GRAD_RULES = "paddle/fluid/primitive/decomp_rule/decomp_vjp/details.h"
 _GRAD_LIST = "paddle/fluid/primitive/codegen/decomp_vjp_gen.py"
 _FORWARD_RULES = "paddle/fluid/primitive/decomp_rule/decomp_rule/composite.h"
@@ -17,7 +19,7 @@ _FORWARD_LIST = "paddle/fluid/pir/dialect/op_generator/decomp_interface_gen_op_l
 
 def note_lines(operator: Operator, api: str, is_new: bool, caveats: Sequence[str]) -> list[str]:
     name, stem = operator.entry.name, operator.entry.name.removesuffix("_grad")
-    steps = [*_rule_steps(name, api), _entry_step(stem, is_new)]
+    steps = [*_rule_steps(name, api, is_new), _entry_step(stem, is_new)]
     if is_new:
         steps += _forward_steps(operator, stem, api)
     lines = [f"<!-- {MARK}. -->", f"# Adding {name} to Paddle", ""]
@@ -32,17 +34,22 @@ def note_lines(operator: Operator, api: str, is_new: bool, caveats: Sequence[str
     return [*lines, *(line for text in closing for line in ("", *paragraph(text, 100)))]
 
 
-def _rule_steps(name: str, api: str) -> list[str]:
+def _rule_steps(name: str, api: str, is_new: bool) -> list[str]:
+    stem = name.removesuffix("_grad")
     if api == "prim":
+        home = _HIGHER_RULES if stem.endswith(("_double", "_triple")) else _PRIM_RULES
         return [
-            f"Paste `{name}.h` into `{_PRIM_RULES}`, inside `namespace paddle::prim`. The entry's "
+            f"Paste `{name}.h` into `{home}`, inside `namespace paddle::prim`. The entry's "
             "`composite` line registers it. This system has no shapes as tensors, so the extents "
             "that the rule uses must be static."
         ]
+    names = "`CUSTOM_VJP`" if is_new or stem in DECOMPOSED else "`PRIM_VJP`"
+    if not is_new and stem not in DECOMPOSED and stem not in CATALOGUE:
+        names += " (or `CUSTOM_VJP`, if the forward has a decomposition)"
     return [
         f"Paste `{name}.h` into `{_GRAD_RULES}`, inside `namespace paddle::primitive::details`, "
         "in place of any rule of that name.",
-        f"Register it: `CUSTOM_VJP` in `{_GRAD_LIST}` must list `'{name}'`. That generator ignores "
+        f"Register it: {names} in `{_GRAD_LIST}` must list `'{name}'`. That generator ignores "
         "the entry's `composite` line, which serves the older `paddle::prim` system and needs a "
         "rule there too (`--set paddle_api=prim`).",
     ]

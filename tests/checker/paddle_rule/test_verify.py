@@ -68,25 +68,29 @@ def verdicts(report):
     return {name: str(output.verdict) for name, output in report.outputs.items()}
 
 
-def refuted(tmp_path, *edits):
-    report = verify_paddle_rule(emitted(tmp_path, rules.batch_norm, *edits), None, rules.batch_norm)
+def refuted(tmp_path, *edits, **options):
+    path = emitted(tmp_path, rules.batch_norm, *edits)
+    options = {"layout": "NHWC", **options}
+    report = verify_paddle_rule(path, None, rules.batch_norm, options, dtype="float64")
     assert (report.verdict, report.exit_code) == ("refuted", 1)
-    return {k: v.diagnosis for k, v in report.outputs.items() if v.verdict == "refuted"}
+    wrong = {k: v for k, v in report.outputs.items() if v.verdict == "refuted"}
+    assert {v.verdict for k, v in report.outputs.items() if k not in wrong} == {"proved"}
+    return {name: output.diagnosis.splitlines() for name, output in wrong.items()}
 
 
-def test_the_emitted_rule_passes(tmp_path, capsys):
-    path = emitted(tmp_path, rules.batch_norm)
+def test_the_emitted_rule_is_proved(tmp_path, capsys):
+    path = emitted(tmp_path, rules.layer_norm)
     with pytest.raises(SystemExit) as stop:
-        main(["verify", f"{path}:batch_norm_grad", "--rule", "batch_norm", "--json"])
+        main(["verify", f"{path}:layer_norm_grad", "--rule", "layer_norm", "--json"])
     report = json.loads(capsys.readouterr().out)
-    assert (stop.value.code, report["verdict"], report["warnings"]) == (3, "tested", [])
+    assert (stop.value.code, report["verdict"], report["warnings"]) == (0, "proved", [])
     assert list(report["outputs"]) == ["dx", "dscale", "dbias"]
 
 
 def test_a_mode_test_that_differs_from_the_forwards(tmp_path):
     flags = "is wrong when is_test=true, use_global_stats=false, trainable_statistics=true"
     diagnoses = refuted(tmp_path, ("(is_test && !trainable_statistics)", "is_test"))
-    assert diagnoses == {"dx": f"x_grad {flags}", "dscale": f"scale_grad {flags}"}
+    assert [lines[0] for lines in diagnoses.values()] == [f"x_grad {flags}", f"scale_grad {flags}"]
 
 
 def test_parameter_gradients_that_need_x_grad(tmp_path):
@@ -94,17 +98,19 @@ def test_parameter_gradients_that_need_x_grad(tmp_path):
         (f"if ({name}_grad && {name})", f"if (x_grad && {name}_grad && {name})")
         for name in ("scale", "bias")
     ]
-    assert refuted(tmp_path, *edits) == {
-        f"d{name}": f"{name}_grad is left unset when x_grad is not requested"
+    assert refuted(tmp_path, *edits, is_test=False) == {
+        f"d{name}": [f"{name}_grad is left unset when x_grad is not requested"]
         for name in ("scale", "bias")
     }
 
 
 def test_dividing_by_the_inverse_deviation(tmp_path):
     diagnoses = refuted(
-        tmp_path, ("dscale = sum_dy_xc * inv_std;", "dscale = sum_dy_xc / inv_std;")
+        tmp_path, ("dscale = sum_dy_xc * inv_std;", "dscale = sum_dy_xc / inv_std;"), is_test=False
     )
-    assert diagnoses == {"dscale": "scale_grad is wrong in every case"}
+    assert list(diagnoses) == ["dscale"]
+    assert diagnoses["dscale"][0] == "scale_grad is wrong in every case"
+    assert "divides by inv_std" in "".join(diagnoses["dscale"])
 
 
 def test_a_hand_written_rule_in_a_larger_file(tmp_path):
@@ -112,8 +118,9 @@ def test_a_hand_written_rule_in_a_larger_file(tmp_path):
     report = verify_paddle_rule(
         tmp_path / "details.h", "rms_norm_grad", rules.rms_norm, bind={"r": "inv_std"}
     )
-    assert verdicts(report) == {"dx": "tested", "dscale": "tested"}
+    assert verdicts(report) == {"dx": "proved", "dscale": "proved"}
     assert any("static width" in each and "shapes are dynamic" in each for each in report.warnings)
+    assert any("shapes are dynamic" in each for each in report.outputs["dx"].conditions)
 
 
 @pytest.mark.sample(0)
@@ -132,15 +139,15 @@ def test_a_crash_is_a_refutation(tmp_path):
 @pytest.mark.parametrize(
     ("rule", "options"),
     [
-        *((rule, {}) for rule in (rules.layer_norm, rules.group_norm, rules.softmax)),
+        *((rule, {}) for rule in (rules.batch_norm, rules.group_norm, rules.softmax)),
         *((rule, {}) for rule in (rules.instance_norm, rules.ghost_batch_norm, own_rules.by_kind)),
         (rules.batch_norm, {"paddle_api": "prim"}),
     ],
     ids=str,
 )
-def test_other_emitted_rules_pass(tmp_path, rule, options):
+def test_other_emitted_rules_are_proved(tmp_path, rule, options):
     report = verify_paddle_rule(emitted(tmp_path, rule, **options), None, rule)
-    assert (report.verdict, report.warnings) == ("tested", [])
+    assert (report.verdict, report.warnings) == ("proved", [])
 
 
 @pytest.mark.sample(0)

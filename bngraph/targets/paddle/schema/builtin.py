@@ -86,7 +86,13 @@ _ENTRIES = """
     func : softmax_grad
 """
 
-_RULES = (rules.batch_norm, rules.group_norm, rules.instance_norm, rules.layer_norm, rules.softmax)
+BUILTIN_RULES = (
+    rules.batch_norm,
+    rules.group_norm,
+    rules.instance_norm,
+    rules.layer_norm,
+    rules.softmax,
+)
 
 # What an operator's tensors hold, where their names would mislead.
 KNOWN_MEANINGS = {
@@ -103,11 +109,17 @@ KNOWN_MEANINGS = {
 FLAT_TENSORS = {"instance_norm_grad": ("saved_mean", "saved_variance")}
 
 # Entries that Paddle keeps twice, for its dynamic and its static graphs.
-SPLIT_ENTRIES = frozenset({"batch_norm_grad"})
+_SPLIT = "add batch_norm divide hardswish maximum min multiply softmax subtract"
+SPLIT_ENTRIES = frozenset(f"{name}_grad" for name in _SPLIT.split())
+
+# Operators whose forward has a decomposition, and whose rules are registered in a list apart.
+_DECOMPOSED = """batch_norm bce_loss dropout gelu group_norm hardsigmoid hardswish instance_norm
+    layer_norm leaky_relu mean p_norm relu relu6 silu softmax softsign swiglu swish"""
+DECOMPOSED = frozenset(_DECOMPOSED.split())
 
 
 def builtin_entry(rule: Rule) -> Entry | None:
-    return parse_entry(_ENTRIES, f"{rule.name}_grad") if rule in _RULES else None
+    return parse_entry(_ENTRIES, f"{rule.name}_grad") if rule in BUILTIN_RULES else None
 
 
 def rule_for(rule: Rule, entry: Entry, options: Mapping[str, Any], bind: Mapping[str, str]) -> Rule:

@@ -1,0 +1,154 @@
+"""Records a rule in every setting, follows its branches, and proves what was recorded."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from bngraph.checker.paddle_rule.cases import PaddleCase, draw_case, subsets
+from bngraph.checker.paddle_rule.library import Route
+from bngraph.checker.paddle_rule.matching import Match
+from bngraph.checker.paddle_rule.recording import HANGS, Recorder, RuleRecording
+from bngraph.checker.paddle_rule.settings import UNSET, CallSetting
+from bngraph.checker.paddle_rule.source import CppFunction, code_only
+from bngraph.checker.paddle_rule.tensors import HALVES, Recorded, UnknownError
+from bngraph.checker.paddle_rule.worker import WorkerOutcome
+from bngraph.checker.proof import Proof, prove_path
+from bngraph.frontends.axes import Dims, Value
+from bngraph.frontends.traces import Traced
+from bngraph.graph.node import input_node, walk
+
+_TIE_SAMPLES = 3
+# What can make two calls with the same arguments differ, or tell the recorder from Paddle.
+_UNSEEN = re.compile(
+    r"\b(s?rand\w*|[dlm]rand48|mt19937\w*|getenv|time|clock|chrono|fopen|i?fstream|thread_local"
+    r"|extern|asm|reinterpret_cast|memcpy|memcmp|union|sizeof|typeid|is_\w+(?=\s*<\s*(T|decltype)\b)"
+    r"|is_same\w*|static(?=\s+(?!const)[\w:<>]+\s+\w+\s*[=;{]))\b"
+)
+
+
+@dataclass
+class Evidence:
+    """What the calls gave. Without `proofs` they are only tests."""
+
+    cases: list[PaddleCase] = field(default_factory=list)
+    outcomes: list[WorkerOutcome] = field(default_factory=list)
+    # By the case's index and the output.
+    wrong_dtypes: set[tuple[int, str]] = field(default_factory=set)
+    proofs: dict[tuple[int, str], Proof] = field(default_factory=dict)
+    # Whether NaN is wrong at zeros too, where a formula may be outside its domain.
+    is_strict: bool = False
+    # What holds for every output.
+    obstacle: str = ""
+    conditions: dict[str, None] = field(default_factory=dict)
+    warnings: dict[str, None] = field(default_factory=dict)
+
+
+def unseen_input(function: CppFunction) -> str:
+    if re.search(r"^\s*#\s*if", function.text, re.MULTILINE):
+        return "it has a preprocessor condition, of which one side is not compiled"
+    found = _UNSEEN.search(code_only(function.text))
+    return f"it uses `{found[1]}`, whose effect is not followed" if found else ""
+
+
+class Explorer:
+    def __init__(self, recorder: Recorder, match: Match, is_pir: bool, dtype: str | None) -> None:
+        self.recorder, self.match, self.is_pir = recorder, match, is_pir
+        self.dtypes = [dtype] if dtype else ["float64", "float32", *HALVES]
+        self.evidence = Evidence()
+        self._proofs: dict[tuple[Any, ...], Proof] = {}
+
+    def explore(self, settings: Sequence[CallSetting]) -> Evidence:
+        with closing(self.recorder):
+            return self._explore(settings)
+
+    def _explore(self, settings: Sequence[CallSetting]) -> Evidence:
+        for setting in settings:
+            case = draw_case(setting)
+            for route, dtype in self._variants(setting):
+                try:
+                    self._follow(replace(case, route=route, dtype=dtype), set())
+                except UnknownError:
+                    if dtype == self.dtypes[0]:
+                        raise
+                    self.evidence.conditions[f"the dtype is not {dtype}"] = None
+                if self.evidence.outcomes[-1] == HANGS:
+                    return self.evidence
+        return self.evidence
+
+    def _variants(self, setting: CallSetting) -> Iterator[tuple[Route | int, str]]:
+        rank = len(setting.dims)
+        is_dynamic = self.is_pir and rank > 0
+        usual: list[Route | int] = ["static", "dynamic"] if is_dynamic else ["static"]
+        partly: list[Route | int] = ["batch", *range(1, rank * (not setting.absent))]
+        for route in usual + partly * (is_dynamic and rank > 1):
+            yield route, self.dtypes[0]
+        for dtype in () if setting.absent else self.dtypes[1:]:
+            yield from ((route, dtype) for route in usual)
+
+    def _follow(self, case: PaddleCase, seen: set[object]) -> None:
+        """Records a case, and then those in which one of its tests comes out otherwise."""
+        setting, before = case.setting, len(self.evidence.cases)
+        path = self._record(case).path
+        proofs = (self.evidence.proofs.get((before, pointer)) for pointer in case.expected)
+        is_open = any(each and each.obstacles for each in proofs)
+        for seed in range(_TIE_SAMPLES * (is_open and case.dtype == self.dtypes[0])):
+            self._record(
+                replace(draw_case(setting, True, seed), route=case.route, dtype=case.dtype)
+            )
+        others = [setting.with_one(axis) for axis in path.ones]
+        others += [setting.with_float(*each) for each in path.floats]
+        for other in others:
+            key = frozenset([*other.pinned.items(), *other.reference.fixed_floats.items()])
+            if key not in seen and other.reference.allows(other.sizes):
+                seen.add(key)
+                self._follow(replace(draw_case(other), route=case.route, dtype=case.dtype), seen)
+
+    def _record(self, case: PaddleCase) -> RuleRecording:
+        evidence, outputs = self.evidence, self.match.operator.entry.outputs
+        recording, requests = RuleRecording(case), list(subsets([*case.expected]))
+        flags = [[name in wanted for name in outputs] for wanted in requests]
+        for wanted, results in zip(requests, self.recorder.calls(recording, flags), strict=True):
+            index = len(evidence.cases)
+            evidence.cases.append(replace(case, wanted=wanted))
+            if isinstance(results, str):
+                evidence.outcomes.append(results)
+                if results == HANGS:
+                    break
+                continue
+            evidence.outcomes.append([np.asarray(e.array, float) if e else None for e in results])
+            for pointer, result in zip(outputs, results, strict=True):
+                if result and pointer in wanted:
+                    if result.dtype != case.dtype:
+                        evidence.wrong_dtypes.add((index, pointer))
+                    if not case.has_ties:
+                        proof = self._prove(case.setting, pointer, result, recording.path.doubt)
+                        evidence.proofs[index, pointer] = proof
+        if recording.primitives.half_sums:
+            warning = "in float16 or bfloat16, the rule rounds a sum to that dtype"
+            evidence.warnings[f"{warning}: widen it with ConvertToMT"] = None
+        return recording
+
+    def _prove(self, setting: CallSetting, pointer: str, result: Recorded, doubt: str) -> Proof:
+        (name, dims), reference = setting.gradients[pointer], setting.reference
+        if doubt:
+            return Proof(obstacles={name: f"tracing stopped: {doubt}"})
+        key = (
+            result.value, dims, name, reference.gradients[name], reference.untaken,
+            *setting.pinned.items(), *reference.fixed_floats.items(),
+        )  # fmt: skip
+        if key not in self._proofs:
+            self._proofs[key] = _proof(setting, name, result.value, dims)
+        return self._proofs[key]
+
+
+def _proof(setting: CallSetting, name: str, got: Value, dims: Dims) -> Proof:
+    if got.dims != dims:
+        return Proof(obstacles={name: "the result has other axes than the input"})
+
+    if input_node(UNSET) in walk([got.node]):
+        return Proof(obstacles={name: "it reads a tensor whose data Paddle does not keep"})
+    return prove_path(setting.reference, Traced({name: got.node}, pinned=setting.pinned))

@@ -1,0 +1,332 @@
+// Paddle's Tensor and primitives without Paddle: each operation is a request to Python, which
+// answers with the result's id, dtype and dimensions. The including file calls Serve.
+#pragma once
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <iostream>
+#include <numeric>
+#include <optional>
+#include <set>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "numbers.h"
+
+namespace recorder {
+using Integer = Number<long>;
+using Single = Number<float>;
+using Double = Number<double>;
+using Longs = std::vector<Integer>;
+
+// In the order of DTYPES in tensors.py.
+enum class DataType {
+  UNDEFINED, BOOL, INT32, INT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64,
+  UINT8, INT8, INT16, UINT16, COMPLEX64, COMPLEX128
+};
+enum class DataLayout { kNCHW, kNHWC, NCHW = kNCHW, NHWC = kNHWC };
+struct Place {};
+struct LazyTensor {};
+
+struct DDim {
+  Longs extents;
+  int size() const { return extents.size(); }
+  Integer operator[](int i) const { return extents.at(i); }
+  Integer& operator[](int i) { return extents.at(i); }
+  Integer at(int i) const { return extents.at(i); }
+  bool operator==(const DDim& other) const { return extents == other.extents; }
+  bool operator!=(const DDim& other) const { return extents != other.extents; }
+};
+
+struct IntArray {
+  Longs items;
+  IntArray() = default;
+  IntArray(std::initializer_list<Integer> given) : items(given) {}
+  template <typename V>
+  IntArray(const std::vector<V>& given) : items(given.begin(), given.end()) {}
+  const Longs& GetData() const { return items; }
+  size_t size() const { return items.size(); }
+  Integer operator[](int i) const { return items.at(i); }
+};
+
+struct Scalar {
+  Number<double> number;
+  template <typename V, typename = std::enable_if_t<kNumber<V>>>
+  Scalar(V value) : number(value) {}
+  template <typename V> V to() const { return static_cast<V>(number); }
+};
+
+struct Tensor {
+  int id = 0;
+  DataType kind = DataType::UNDEFINED;
+  DDim extents;
+
+  const DDim& dims() const { return extents; }
+  Longs shape() const { return extents.extents; }
+  DataType dtype() const { return kind; }
+  DataType type() const { return kind; }
+  Place place() const { return {}; }
+  bool defined() const { return id; }
+  Integer numel() const {
+    Integer count = 1;
+    for (Integer extent : extents.extents) count *= extent;
+    return count;
+  }
+  Tensor sum(const IntArray& = {}, DataType = DataType::UNDEFINED, bool = false) const;
+  Tensor pow(const Scalar&) const;
+  Tensor expand(const IntArray&) const;
+};
+
+template <typename V>
+struct Optional : std::optional<V> {
+  using std::optional<V>::optional;
+  const V& get() const { return this->value(); }
+  const V* operator->() const { return get_ptr(); }
+  const V& operator*() const { return *get_ptr(); }
+  const V* get_ptr() const { return this->has_value() ? &this->value() : nullptr; }
+  bool is_initialized() const { return this->has_value(); }
+};
+
+inline std::string Json(DataType dtype) { return Json(static_cast<int>(dtype)); }
+inline std::string Json(const IntArray& list) { return Json(list.items); }
+inline std::string Json(const Scalar& scalar) { return Json(scalar.number); }
+inline std::string Json(const Tensor& tensor) { return "{\"id\":" + Json(tensor.id) + "}"; }
+
+// Words that Python wrote.
+struct Words {
+  std::istringstream words;
+  std::deque<Tensor> results;
+
+  template <typename Type>
+  Type Take() {
+    if constexpr (std::is_same_v<Type, Tensor>) {
+      return Tensor{Take<int>(), DataType(Take<int>()), {Take<Longs>()}};
+    } else if constexpr (std::is_same_v<Type, Optional<Tensor>>) {
+      const Tensor tensor = Take<Tensor>();
+      return tensor.id ? Type(tensor) : Type();
+    } else if constexpr (std::is_same_v<Type, Tensor*>) {
+      Tensor* slot = &results.emplace_back();
+      return Take<bool>() ? slot : nullptr;
+    } else if constexpr (std::is_same_v<Type, std::string>) {
+      const Longs bytes = Take<Longs>();
+      return std::string(bytes.begin(), bytes.end());
+    } else if constexpr (kNumber<Type> || std::is_same_v<Type, Scalar>) {
+      std::string word;
+      words >> word;
+      char* rest;
+      Number<double> number = strtod(word.c_str(), &rest);
+      if (*rest == '@') number.id = atoi(rest + 1);
+      if constexpr (std::is_same_v<Type, Integer>) {
+        Integer integer = number.plain;
+        integer.id = number.id;
+        return integer;
+      } else {
+        return static_cast<Type>(number);
+      }
+    } else {
+      Longs list(Take<int>());
+      for (Integer& item : list) item = Take<Integer>();
+      if constexpr (std::is_same_v<Type, IntArray>) return list;
+      else return Type(list.begin(), list.end());
+    }
+  }
+};
+
+template <typename... Arguments>
+Tensor Record(const char* operation, const Arguments&... arguments) {
+  return Words{std::istringstream(Ask(operation, arguments...))}.Take<Tensor>();
+}
+
+inline Tensor Tensor::sum(const IntArray& axes, DataType dtype, bool keep) const {
+  return Record("sum", *this, axes, dtype, keep);
+}
+inline Tensor Tensor::pow(const Scalar& exponent) const { return Record("pow", *this, exponent); }
+inline Tensor Tensor::expand(const IntArray& to) const { return Record("expand", *this, to); }
+inline Tensor Like(const Tensor& x, const Scalar& y) { return Record("full", Longs{}, y, x.kind); }
+
+#define OPERATOR(sign, name) \
+  inline Tensor operator sign(const Tensor& x, const Tensor& y) { return Record(name, x, y); }
+#define WITH_SCALARS(sign, name)                                                              \
+  OPERATOR(sign, name)                                                                        \
+  inline Tensor operator sign(const Tensor& x, const Scalar& y) { return x sign Like(x, y); } \
+  inline Tensor operator sign(const Scalar& x, const Tensor& y) { return Like(y, x) sign y; }
+WITH_SCALARS(+, "add") WITH_SCALARS(-, "subtract") WITH_SCALARS(/, "divide")
+OPERATOR(*, "multiply") OPERATOR(&, "bitwise_and") OPERATOR(|, "bitwise_or")
+OPERATOR(<, "less_than") OPERATOR(<=, "less_equal") OPERATOR(==, "equal")
+OPERATOR(>, "greater_than") OPERATOR(>=, "greater_equal") OPERATOR(!=, "not_equal")
+inline Tensor operator*(const Tensor& x, const Scalar& y) { return Record("scale", x, y, 0, 1); }
+inline Tensor operator*(const Scalar& x, const Tensor& y) { return y * x; }
+inline Tensor operator-(const Tensor& x) { return x * -1; }
+inline Tensor operator~(const Tensor& x) { return Record("bitwise_not", x); }
+
+struct Log {
+  template <typename V> const Log& operator<<(const V&) const { return *this; }
+};
+
+template <typename... Rest>
+std::runtime_error Failure(const std::string& message = "", const Rest&...) {
+  return std::runtime_error(message);
+}
+inline std::runtime_error Failure(const std::runtime_error& error) { return error; }
+
+// Each line is one call: whether its tensors are new, and then the rule's arguments.
+template <typename... Parameters>
+void Serve(void (*rule)(Parameters...), int seconds) {
+  const rlimit no_core = {0, 0};
+  setrlimit(RLIMIT_CORE, &no_core);
+  requests = fdopen(dup(STDOUT_FILENO), "w");
+  dup2(STDERR_FILENO, STDOUT_FILENO);
+  while (true) {
+    Words call{std::istringstream(ReadLine())};
+    if (call.Take<bool>()) answers.clear();
+    alarm(seconds);
+    std::string last = "[\"stopped\"]";
+    try {
+      // Braces evaluate from left to right.
+      std::tuple<std::decay_t<Parameters>...> arguments{call.Take<std::decay_t<Parameters>>()...};
+      std::apply(rule, arguments);
+      std::vector<int> ids;
+      for (const Tensor& result : call.results) ids.push_back(result.id);
+      last = "[\"returned\"," + Json(ids) + "]";
+    } catch (const std::exception& error) {
+      const std::string text = error.what();
+      last = "[\"raised\"," + Json(std::vector<unsigned char>(text.begin(), text.end())) + "]";
+    } catch (const Stopped&) {
+    }
+    alarm(0);
+    Send(last);
+  }
+}
+}  // namespace recorder
+
+using recorder::Longs;
+
+namespace common {
+using recorder::DataLayout;
+using recorder::DDim;
+template <typename V = recorder::Integer>
+std::vector<V> vectorize(const DDim& dims) {
+  return std::vector<V>(dims.extents.begin(), dims.extents.end());
+}
+inline DDim make_ddim(const recorder::IntArray& extents) { return {extents.items}; }
+inline DataLayout StringToDataLayout(const std::string& name) {
+  if (name != "NCHW" && name != "NHWC") throw recorder::Failure("unknown data layout");
+  return name == "NCHW" ? DataLayout::kNCHW : DataLayout::kNHWC;
+}
+
+namespace errors {
+#define ERROR_KIND(name) \
+  template <typename... Parts> auto name(const Parts&... parts) { return recorder::Failure(parts...); }
+ERROR_KIND(InvalidArgument) ERROR_KIND(OutOfRange) ERROR_KIND(PreconditionNotMet)
+ERROR_KIND(Unimplemented)
+}  // namespace errors
+}  // namespace common
+
+namespace phi {
+using namespace common;
+using recorder::DataType, recorder::IntArray, recorder::Place, recorder::Scalar;
+using CPUPlace = Place;
+namespace dtype {
+template <typename T> struct MPTypeTrait { using Type = T; };
+}
+}  // namespace phi
+
+namespace paddle {
+using recorder::DataType, recorder::Tensor;
+template <typename V> using optional = recorder::Optional<V>;
+namespace experimental = phi;
+}  // namespace paddle
+
+#define VLOG(level) recorder::Log()
+#define UNUSED
+#define PD_THROW(...) throw recorder::Failure(__VA_ARGS__)
+#define PADDLE_THROW PD_THROW
+#define PADDLE_ENFORCE(holds, ...) do { if (!(holds)) PD_THROW(__VA_ARGS__); } while (false)
+#define PADDLE_ENFORCE_EQ(a, b, ...) PADDLE_ENFORCE((a) == (b), __VA_ARGS__)
+#define PADDLE_ENFORCE_NE(a, b, ...) PADDLE_ENFORCE((a) != (b), __VA_ARGS__)
+#define PADDLE_ENFORCE_LT(a, b, ...) PADDLE_ENFORCE((a) < (b), __VA_ARGS__)
+#define PADDLE_ENFORCE_LE(a, b, ...) PADDLE_ENFORCE((a) <= (b), __VA_ARGS__)
+#define PADDLE_ENFORCE_GT(a, b, ...) PADDLE_ENFORCE((a) > (b), __VA_ARGS__)
+#define PADDLE_ENFORCE_GE(a, b, ...) PADDLE_ENFORCE((a) >= (b), __VA_ARGS__)
+
+#define PRIMITIVE(op, parameters, ...) \
+  template <typename T> Tensor op parameters { return recorder::Record(#op, __VA_ARGS__); }
+#define UNARY(op) PRIMITIVE(op, (const Tensor& x), x)
+#define BINARY(op) PRIMITIVE(op, (const Tensor& x, const Tensor& y), x, y)
+
+namespace rules {
+using recorder::DataLayout, recorder::DataType, recorder::DDim, recorder::IntArray;
+using recorder::LazyTensor, recorder::Place, recorder::Scalar, recorder::Tensor;
+}  // namespace rules
+
+namespace rules::pir {
+// The including file lists these from the table of primitives.
+ELEMENTWISE
+UNARY(assign) UNARY(shape64) BINARY(reduce_as)
+PRIMITIVE(cast, (const Tensor& x, DataType dtype), x, dtype)
+PRIMITIVE(pow, (const Tensor& x, const Scalar& exponent), x, exponent)
+PRIMITIVE(round, (const Tensor& x, int decimals), x, decimals)
+PRIMITIVE(where, (const Tensor& test, const Tensor& x, const Tensor& y), test, x, y)
+PRIMITIVE(expand, (const Tensor& x, const IntArray& shape), x, shape)
+PRIMITIVE(reshape, (const Tensor& x, const IntArray& shape), x, shape)
+PRIMITIVE(squeeze, (const Tensor& x, const IntArray& axes = {}), x, axes)
+PRIMITIVE(unsqueeze, (const Tensor& x, const IntArray& axes = {}), x, axes)
+PRIMITIVE(transpose, (const Tensor& x, const std::vector<int>& order), x, order)
+PRIMITIVE(concat, (const std::vector<Tensor>& parts, const Scalar& axis = 0), parts, axis)
+PRIMITIVE(max, (const Tensor& x, const IntArray& axes = {}, bool keep = false), x, axes, keep)
+PRIMITIVE(min, (const Tensor& x, const IntArray& axes = {}, bool keep = false), x, axes, keep)
+PRIMITIVE(prod, (const Tensor& x, const IntArray& axes, bool keep, bool all), x, axes, keep, all)
+PRIMITIVE(sum,
+          (const Tensor& x, const IntArray& axes = {}, DataType dtype = DataType::UNDEFINED,
+           bool keep = false),
+          x, axes, dtype, keep)
+PRIMITIVE(cumsum, (const Tensor& x, const Scalar& axis, bool flat, bool exclusive, bool reverse),
+          x, axis, flat, exclusive, reverse)
+PRIMITIVE(scale,
+          (const Tensor& x, const Scalar& factor = 1, const Scalar& bias = 0, bool after = true),
+          x, factor, bias, after)
+PRIMITIVE(slice,
+          (const Tensor& x, const Longs& axes, const IntArray& starts, const IntArray& ends,
+           const Longs&, const Longs& dropped),
+          x, axes, starts, ends, dropped)
+PRIMITIVE(full,
+          (const IntArray& shape, const Scalar& value, DataType dtype = DataType::FLOAT32,
+           Place = {}),
+          shape, value, dtype)
+
+template <typename T>
+Tensor full_scalar(const Scalar& value, DataType dtype = DataType::FLOAT32, Place = {}) {
+  return full<T>(Longs{}, value, dtype);
+}
+
+template <typename T>
+void set_output(const Tensor& value, Tensor* out) {
+  if (!out) PD_THROW("set_output was given a null pointer: that gradient was not asked for");
+  *out = value;
+}
+
+template <typename T>
+void by_pass(const Tensor& value, Tensor* out) {
+  set_output<T>(assign<T>(value), out);
+}
+
+namespace backend {
+ELEMENTWISE
+using pir::cumsum, pir::expand, pir::full, pir::reshape, pir::round, pir::scale, pir::sum;
+BINARY(expand) BINARY(reshape)
+template <typename T>
+Tensor full_with_tensor(const Tensor& shape, const Scalar& value,
+                        DataType dtype = DataType::FLOAT32, Place = {}) {
+  return recorder::Record("full", shape, value, dtype);
+}
+}  // namespace backend
+}  // namespace rules::pir
+
+#define int64_t recorder::Integer
+#define float recorder::Single
+#define double recorder::Double

@@ -1,0 +1,96 @@
+"""Follows the sizes and float attributes that a C++ rule computes with and branches on."""
+
+import math
+import operator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from bngraph.frontends.axes import Sizes, constant
+from bngraph.graph.formulas import formula
+from bngraph.graph.node import ONE, ZERO, Node, apply, const, size
+
+
+class Quantity(NamedTuple):
+    """A number in this call, and what it is in every call."""
+
+    value: float
+    node: Node
+
+
+@dataclass
+class CallPath:
+    """The way that a call took. It is that of all sizes and floats, apart from those listed."""
+
+    sizes: Sizes
+    # The axes whose lengths the rule is given as plain numbers.
+    pinned: Sizes
+    # Why the recording says nothing about other calls.
+    doubt: str = ""
+    # The axes at whose length 1, and the floats at which values, a test comes out otherwise.
+    ones: dict[str, None] = field(default_factory=dict)
+    floats: dict[tuple[str, float], None] = field(default_factory=dict)
+
+    def stop(self, reason: str) -> None:
+        self.doubt = self.doubt or reason
+
+    def literal(self, value: float) -> Quantity:
+        if math.isnan(value):
+            self.stop("it has a constant that is NaN")
+            return Quantity(value, ZERO)
+        return Quantity(value, const(value) if isinstance(value, int) else constant(value))
+
+    def extent(self, axes: frozenset[str]) -> Node:
+        is_known = axes <= self.pinned.keys()
+        return const(math.prod(map(self.pinned.__getitem__, axes))) if is_known else size(axes)
+
+    def axes_of(self, extent: Node) -> frozenset[str] | None:
+        """The axes whose lengths multiply to this."""
+        if extent.op == "size" or extent is ONE:
+            return extent.attr if extent.op == "size" else frozenset()
+        return next((frozenset([a]) for a, n in self.pinned.items() if extent.is_const(n)), None)
+
+    def combine(self, op: str, left: Node, right: Node) -> Node:
+        """Like `apply`, but products and exact quotients of sizes stay sizes."""
+        if "size" in (left.op, right.op):
+            ours, theirs = self.axes_of(left), self.axes_of(right)
+            if ours is not None and theirs is not None:
+                if op == "mul" and not ours & theirs:
+                    return self.extent(ours | theirs)
+                if op == "div" and theirs <= ours:
+                    return self.extent(ours - theirs)
+        return apply(op, left, right)
+
+    def arithmetic(self, op: str, is_integral: Quantity, left: Quantity, right: Quantity) -> Node:
+        result = self.combine(op, left.node, right.node)
+        if is_integral.value and op == "div" and result.op == "div":
+            self.stop(f"it rounds {self._show(result)} to an integer")
+        return result
+
+    def escape(self, number: Quantity) -> None:
+        self.stop(f"{self._show(number.node)} becomes a plain C++ number, which is not followed")
+
+    def compare(self, relation: str, left: Quantity, right: Quantity) -> None:
+        if not self._is_settled(relation, left, right):
+            self.stop(f"it compares {self._show(left.node)} with {self._show(right.node)}")
+
+    def _is_settled(self, relation: str, left: Quantity, right: Quantity) -> bool:
+        holds = getattr(operator, relation)
+        if left.node is right.node or left.node.op == right.node.op == "const":
+            return True
+        if left.node.op == "const" or (right.node.op == "input" and not left.node.axes):
+            mirrored = relation.translate(str.maketrans("lg", "gl"))
+            return left.node.op != "input" and self._is_settled(mirrored, right, left)
+        is_literal = right.node.op == "const" or math.isinf(right.value)
+        if left.node.op == "input" and is_literal and relation in ("eq", "ne"):
+            self.floats[left.node.attr, right.value] = None
+            return left.value != right.value
+        if left.node.op != "size" or right.node.op != "const":
+            return False
+        bound = math.floor(right.value)
+        lengths = [max(2, length) for length in (2, bound, bound + 1)]
+        if holds(1, right.value) != holds(2, right.value):
+            self.ones |= dict.fromkeys(sorted(left.node.attr - self.pinned.keys()))
+        return len({holds(length, right.value) for length in lengths}) == 1
+
+    def _show(self, node: Node) -> str:
+        return formula(node, {}, tuple(self.sizes))

@@ -1,0 +1,181 @@
+"""What a recording may prove, and what must stop it."""
+
+import pytest
+
+import bngraph as bg
+from bngraph.checker import paddle_rule
+
+
+@bg.rule(x="...")
+def scaled(x, *, k=2.0):
+    return k * x * x
+
+
+@bg.rule(x="... *d")
+def mean(x):
+    return x.mean("*d")
+
+
+@bg.rule(x="...")
+def leaky(x, *, k=0.5):
+    return bg.where(x > 0, x, k * x)
+
+
+@bg.rule(x=bg.broadcast("..."), y=bg.broadcast("..."))
+def product(x, y):
+    return x * y
+
+
+RIGHT = "out_grad * x * full_scalar<T>(2 * k, x.dtype())"
+MEAN = """
+template <typename T>
+void mean_grad(const Tensor& x, const Tensor& out_grad, const IntArray& axis, bool keepdim,
+               Tensor* x_grad) {
+  const int rank = x.dims().size();
+  std::vector<int64_t> axes = axis.GetData();
+  for (auto& i : axes) i += i < 0 ? rank : 0;
+  for (int i = 0; axis.size() == 0 && i < rank; ++i) axes.push_back(i);
+  std::sort(axes.begin(), axes.end());
+  Tensor count = full<T>({1}, 1, DataType::INT64), dy = out_grad;
+  for (int64_t i : axes) count = count * get_slice<T>(shape64<T>(x), i);
+  if (!keepdim) dy = unsqueeze<T>(dy, axes);
+  dy = dy / reshape<T>(cast<T>(count, x.dtype()), std::vector<int64_t>{});
+  set_output<T>(backend::expand<T>(dy, shape64<T>(x)), x_grad);
+}
+"""
+
+
+def check(tmp_path, text, rule, **options):
+    (tmp_path / "rule.h").write_text(text)
+    return bg.verify(str(tmp_path / "rule.h"), rule, **options)
+
+
+def pointwise(before="", result=RIGHT):
+    return f"""template <typename T>
+void f_grad(const Tensor& x, const Tensor& out_grad, float k, Tensor* x_grad) {{
+  {before}
+  set_output<T>({result}, x_grad);
+}}"""
+
+
+WRONG_IF = "if ({}) return set_output<T>(x + x, x_grad);".format
+CASES = {
+    "arithmetic on a float": ("", "proved", ""),
+    "an assignment to a choice": (
+        "float a = 1; int64_t b = 0, c = 0; (true ? b : c) += 1; k = k * a * b;", "proved", "",
+    ),
+    "a right special case": (
+        "if (k == 0.5f) return set_output<T>(out_grad * x, x_grad);", "proved", "",
+    ),
+    "a wrong special case": (WRONG_IF("k == 3"), "refuted", "when k is 3"),
+    "right only for the default": ("k = 2;", "refuted", "in every case"),
+    "a threshold on a float": (WRONG_IF("k > 100"), "tested", "compares k with 100"),
+    "a threshold on a size": (WRONG_IF("x.numel() > 1000"), "tested", "1000"),
+    "a size as an int": (WRONG_IF("int(x.numel()) == 1000"), "tested", "plain C++ number"),
+    "a remainder": (WRONG_IF("x.numel() % 64 == 0"), "tested", "plain C++ number"),
+    "a quotient": (WRONG_IF("x.numel() / 1000"), "tested", "rounds"),
+    "two equal sizes": (
+        WRONG_IF("x.dims().size() > 1 && x.dims()[0] > 0 && x.dims()[0] == x.dims()[1]"),
+        "tested", "compares",
+    ),
+    "a size of one": (
+        WRONG_IF("x.dims().size() > 1 && x.dims()[1] == 1"), "refuted", "some extent is 1",
+    ),
+    "a dtype": (WRONG_IF("x.dtype() == DataType::BFLOAT16"), "refuted", "dtype is bfloat16"),
+    "one dynamic extent": (
+        WRONG_IF("x.dims().size() > 1 && x.dims()[0] > 0 && x.dims()[1] < 0"),
+        "refuted", "one later extent is dynamic",
+    ),
+    "a counter": ("static int calls = 0;" + WRONG_IF("++calls > 9999"), "tested", "`static`"),
+    "another build": ("\n#ifdef PADDLE_WITH_CUDA\nk = 0;\n#endif\n", "tested", "preprocessor"),
+}  # fmt: skip
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("name", CASES)
+def test_branches(tmp_path, name):
+    before, verdict, phrase = CASES[name]
+    output = check(tmp_path, pointwise(before), scaled).outputs["dx"]
+    assert (output.verdict, list(output.conditions)) == (verdict, [])
+    assert phrase in output.diagnosis
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ("", "", None),
+        ("std::sort(axes.begin(), axes.end());", "", "when axis is out of order"),
+        ("if (!keepdim) dy", "dy", "keepdim=true"),
+        ("axis.size() == 0 &&", "false &&", "axis is empty"),
+    ],
+)
+def test_axis_lists(tmp_path, old, new, phrase):
+    report = check(tmp_path, MEAN.replace(old, new), mean)
+    assert report.verdict == ("refuted" if phrase else "proved")
+    assert (phrase or "") in report.outputs["dx"].diagnosis
+
+
+def test_a_slope_that_is_wrong_only_at_the_kink(tmp_path):
+    test = "greater_equal<T>(x, full_scalar<T>(0, x.dtype()))"
+    report = check(tmp_path, pointwise(result=f"where<T>({test}, out_grad, out_grad * k)"), leaky)
+    example = report.counterexample
+    assert example.inputs["x"] == 0
+    assert example.actual == example.inputs["out_grad"] == 2 * example.expected
+
+
+def test_a_gradient_that_is_not_summed_back(tmp_path):
+    text = """template <typename T>
+    void f_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad, Tensor* x_grad,
+                Tensor* y_grad) {
+      if (x_grad) set_output<T>(reduce_as<T>(out_grad * y, x), x_grad);
+      if (y_grad) set_output<T>(out_grad * x, y_grad);
+    }"""
+    outputs = check(tmp_path, text, product).outputs
+    assert outputs["dx"].verdict == "proved"
+    assert outputs["dy"].diagnosis == "y_grad has the wrong shape when y is broadcast"
+
+
+def test_a_checkouts_own_helpers_are_used_and_no_wheel(tmp_path, monkeypatch):
+    monkeypatch.setattr(paddle_rule, "run_on_wheel", None)
+    header = "paddle/fluid/primitive/decomp_utils/decomp_utils.h"
+    (tmp_path / header).parent.mkdir(parents=True)
+    (tmp_path / header).write_text("""namespace paddle { class Tensor; namespace primitive {
+      template <typename T> void set_output(const Tensor& value, Tensor* out);
+      template <typename T> Tensor ConvertToMT(const Tensor& x) { return x + x; }
+    } }""")
+    text = f'#include "{header}"\n' + pointwise(result=f"ConvertToMT<T>({RIGHT})")
+    example = check(tmp_path / "paddle" / "fluid", text, scaled).counterexample
+    assert example.actual == pytest.approx(2 * example.expected)
+
+
+def test_a_dtype_applies_and_a_device_is_refused(tmp_path):
+    text = pointwise(result=f"sum<T>(unsqueeze<T>({RIGHT}, {{0}}), {{0}})")
+    assert "rounds a sum" in check(tmp_path, text, scaled, dtype="float16").warnings[0]
+    assert check(tmp_path, text, scaled, dtype="float32").warnings == []
+    with pytest.raises(bg.OptionError, match="do not apply"):
+        check(tmp_path, text, scaled, device="cuda")
+
+
+@pytest.mark.sample(0)
+def test_what_cannot_be_recorded_is_tested_on_the_wheel(tmp_path):
+    text = pointwise(result=f"where<T>(isfinite<T>(x), {RIGHT}, x)")
+    output = check(tmp_path, text, scaled).outputs["dx"]
+    assert output.verdict == "tested" and "isfinite" in output.diagnosis
+    with pytest.raises(bg.OptionError, match="--dtype float16 does not apply"):
+        check(tmp_path, text, scaled, dtype="float16")
+
+
+def test_a_gradient_never_takes_the_dtype_of_a_mask(tmp_path):
+    @bg.rule(x="...", keep=bg.mask("..."))
+    def gate(x, keep):
+        return bg.where(keep, x, 0), bg.where(keep, 0, 2 * x)
+
+    (entry := tmp_path / "gate.yaml").write_text("""
+    forward : gate (Tensor x, Tensor keep) -> Tensor(a), Tensor(b)
+    args : (Tensor keep, Tensor a_grad, Tensor b_grad)
+    output : Tensor(x_grad)
+    optional : a_grad, b_grad
+    """)
+    text = bg.emit(gate, to="paddle", signature=entry)["gate_grad.h"]
+    assert check(tmp_path, text, gate, signature=entry).verdict == "proved"
