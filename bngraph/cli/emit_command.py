@@ -20,7 +20,7 @@ from bngraph.cli.loading import load_rule
 
 def emit(
     rule: RuleArgument,
-    to: Annotated[str, typer.Option("--to", help="paddle, torch, jax or numpy.")],
+    to: Annotated[str, typer.Option("--to", help="paddle, paddle-python, torch, jax or numpy.")],
     folder: Annotated[
         Path | None,
         typer.Option("-o", "--output", metavar="DIR", help="Write here instead of printing."),

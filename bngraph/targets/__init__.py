@@ -9,11 +9,17 @@ from bngraph.graph.definition import Rule, as_rule
 from bngraph.targets.jax import emit_jax
 from bngraph.targets.layer import Layer
 from bngraph.targets.numpy import emit_numpy
+from bngraph.targets.paddle_python import emit_paddle_python
 from bngraph.targets.torch import emit_torch
 
 __all__ = ["emit"]
 
-_PYTHON_TARGETS = {"torch": emit_torch, "jax": emit_jax, "numpy": emit_numpy}
+_PYTHON_TARGETS = {
+    "torch": emit_torch,
+    "jax": emit_jax,
+    "numpy": emit_numpy,
+    "paddle-python": emit_paddle_python,
+}
 
 
 def emit(
@@ -25,7 +31,7 @@ def emit(
     bind: Mapping[str, str] | None = None,
     **options: Any,
 ) -> dict[str, str]:
-    """The files of `rule` for the target `to` (paddle, torch, jax or numpy), by name.
+    """The files of `rule` for the target `to` (paddle, paddle-python, torch, jax or numpy).
 
     A switch among the options limits the code to that mode. Floats, axis sizes and `layout` become
     defaults. Paddle also takes `paddle_api="prim"`, and `signature`, which is an operator's entry

@@ -1,5 +1,6 @@
 """Records a rule in every setting, follows its branches, and proves what was recorded."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -16,9 +17,10 @@ from bngraph.checker.paddle_rule.settings import UNSET, CallSetting
 from bngraph.checker.paddle_rule.source import CppFunction, code_only
 from bngraph.checker.paddle_rule.tensors import HALVES, Recorded, UnknownError
 from bngraph.checker.paddle_rule.worker import WorkerOutcome
-from bngraph.checker.proof import Proof, prove_path
+from bngraph.checker.proof import OPEN, Proof, prove_path
 from bngraph.frontends.axes import Dims, Value
 from bngraph.frontends.traces import Traced
+from bngraph.graph.evaluation import Array
 from bngraph.graph.node import input_node, walk
 
 _TIE_SAMPLES = 3
@@ -60,12 +62,21 @@ class Explorer:
         self.dtypes = [dtype] if dtype else ["float64", "float32", *HALVES]
         self.evidence = Evidence()
         self._proofs: dict[tuple[Any, ...], Proof] = {}
+        # The outputs that cannot be proved any more. The prover takes longest over what is false.
+        self._lost: set[str] = set()
 
     def explore(self, settings: Sequence[CallSetting]) -> Evidence:
         with closing(self.recorder):
             return self._explore(settings)
 
     def _explore(self, settings: Sequence[CallSetting]) -> Evidence:
+        for setting, seed in itertools.product(settings, range(_TIE_SAMPLES)):
+            if any(node.boolean for node in walk(setting.reference.gradients.values())):
+                self._record(
+                    replace(draw_case(setting, True, seed), route="static", dtype=self.dtypes[0])
+                )
+                if self.evidence.outcomes[-1] == HANGS:
+                    return self.evidence
         for setting in settings:
             case = draw_case(setting)
             for route, dtype in self._variants(setting):
@@ -124,15 +135,18 @@ class Explorer:
                 if result and pointer in wanted:
                     if result.dtype != case.dtype:
                         evidence.wrong_dtypes.add((index, pointer))
+                    if _differs(result.array, case.expected[pointer]):
+                        self._lost.add(pointer)
                     if not case.has_ties:
-                        proof = self._prove(case.setting, pointer, result, recording.path.doubt)
+                        proof = self._prove(case, pointer, result, recording.path.doubt)
                         evidence.proofs[index, pointer] = proof
         if recording.primitives.half_sums:
             warning = "in float16 or bfloat16, the rule rounds a sum to that dtype"
             evidence.warnings[f"{warning}: widen it with ConvertToMT"] = None
         return recording
 
-    def _prove(self, setting: CallSetting, pointer: str, result: Recorded, doubt: str) -> Proof:
+    def _prove(self, case: PaddleCase, pointer: str, result: Recorded, doubt: str) -> Proof:
+        setting = case.setting
         (name, dims), reference = setting.gradients[pointer], setting.reference
         if doubt:
             return Proof(obstacles={name: f"tracing stopped: {doubt}"})
@@ -141,14 +155,30 @@ class Explorer:
             *setting.pinned.items(), *reference.fixed_floats.items(),
         )  # fmt: skip
         if key not in self._proofs:
-            self._proofs[key] = _proof(setting, name, result.value, dims)
+            proof = self._proofs[key] = _proof(
+                setting, name, result.value, dims, pointer in self._lost
+            )
+            # At one value of a float, an obstacle only makes a condition.
+            if proof.obstacles and len(setting.floats) == len(
+                self.match.operator.attributes.floats
+            ):
+                self._lost.add(pointer)
         return self._proofs[key]
 
 
-def _proof(setting: CallSetting, name: str, got: Value, dims: Dims) -> Proof:
+def _differs(actual: Array, expected: Array) -> bool:
+    if actual.shape != expected.shape:
+        return True
+    defined = np.isfinite(expected) & np.isfinite(actual)
+    return not np.allclose(actual[defined], expected[defined], 1e-4, 1e-6)
+
+
+def _proof(setting: CallSetting, name: str, got: Value, dims: Dims, is_lost: bool) -> Proof:
     if got.dims != dims:
         return Proof(obstacles={name: "the result has other axes than the input"})
-
     if input_node(UNSET) in walk([got.node]):
         return Proof(obstacles={name: "it reads a tensor whose data Paddle does not keep"})
-    return prove_path(setting.reference, Traced({name: got.node}, pinned=setting.pinned))
+    traced = Traced({name: got.node}, pinned=setting.pinned)
+    return (
+        Proof(traced, obstacles={name: OPEN}) if is_lost else prove_path(setting.reference, traced)
+    )

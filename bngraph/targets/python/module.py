@@ -53,12 +53,14 @@ class Module:
     imports: ClassVar[Mapping[str, str]]
     # Functions with a blank line between them, each of which is kept if the code calls it.
     helpers: ClassVar[str]
+    # What only this target's code refers to.
+    reserved: ClassVar[Sequence[str]] = ()
 
     def __init__(self, layer: Layer) -> None:
         self.layer, signature = layer, layer.signature
-        self.name = Namer(_RESERVED).fresh(layer.rule.name)
+        self.name = Namer({*_RESERVED, *self.reserved}).fresh(layer.rule.name)
         self.forward_name, self.backward_name = f"{self.name}_forward", f"{self.name}_backward"
-        public = Namer({*_RESERVED, self.forward_name, self.backward_name})
+        public = Namer({*_RESERVED, *self.reserved, self.forward_name, self.backward_name})
         sizes = [axis.removeprefix("*") for axis in size_options(layer)]
         public.claim([*signature.inputs, *signature.switches, *signature.floats, *sizes])
         # A parameter keeps its name even if that hides a builtin; a local variable does not.
@@ -150,8 +152,11 @@ class Module:
     def file(self, *definitions: Sequence[str]) -> dict[str, str]:
         """Adds the helpers and imports that the definitions use."""
         parts = [*definitions, self.axes.lines(self.axes_arguments), self.axes.layout_check()]
+        helpers: dict[str, str] = {}
         for text in (self.helpers + _SHARED_HELPERS).strip().split("\n\n"):
-            if text.removeprefix("def ").partition("(")[0] in identifiers_in(_code_of(parts)):
+            helpers.setdefault(text.removeprefix("def ").partition("(")[0], text)
+        for name, text in helpers.items():
+            if name in identifiers_in(_code_of(parts)):
                 parts.append(text.splitlines())
         used = identifiers_in(_code_of(parts))
         imports = [line for line, name in self.imports.items() if name in used]

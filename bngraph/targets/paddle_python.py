@@ -1,0 +1,186 @@
+"""The target for Paddle's Python interface: a `PyLayer`."""
+
+from typing import ClassVar
+
+from bngraph.codegen.names import camel_case
+from bngraph.codegen.wrapping import indented
+from bngraph.graph.node import Axes, Node
+from bngraph.support.code import Code, call
+from bngraph.targets.layer import Layer
+from bngraph.targets.python.backward import Backward
+from bngraph.targets.python.body import Saving
+from bngraph.targets.python.forward import Forward
+from bngraph.targets.python.module import Module
+from bngraph.targets.python.printer import ArrayPrinter, array_functions, functions
+from bngraph.targets.python.syntax import dict_text, function, sections, tuple_text
+
+# `to_static` rewrites this code, and its `zip` takes no `strict`.
+_HELPERS = '''
+def _wanted(inputs):
+    """For each tensor, its place if it needs a gradient."""
+    wanted = []
+    for place, each in enumerate(inputs):
+        if each is not None:
+            # A size of -1 would make every count wrong, and to_static hides it from `.shape`.
+            if -1 in operator.attrgetter("shape")(each):
+                raise ValueError("the inputs must have static shapes")
+            wanted.append(None if each.stop_gradient else place)
+    return wanted
+
+def _own(result, inputs):
+    """A PyLayer that returns one of its inputs is taken to work in place."""
+    return result.clone() if id(result) in [id(each) for each in inputs] else result
+
+def _save(ctx, saved):
+    """A PyLayer takes its tensors apart from other values."""
+    ctx.names = [name for name, each in saved.items() if paddle.is_tensor(each)]
+    ctx.others = {name: each for name, each in saved.items() if name not in ctx.names}
+    ctx.save_for_backward(*[saved[name] for name in ctx.names])
+
+def _saved(ctx):
+    tensors = ctx.saved_tensor()
+    tensors = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+    return dict(zip(ctx.names, tensors), **ctx.others)
+
+def _working_dtype(tensor):
+    if not paddle.is_floating_point(tensor):
+        raise TypeError(f"expected a floating-point tensor, not {tensor.dtype}")
+    return "float64" if tensor.dtype == paddle.float64 else "float32"
+
+def _spread(tensor, shape, dtype, absent):
+    """An optional tensor in a shape that broadcasts. None stands for a constant."""
+    if tensor is None:
+        return paddle.full(shape, absent, dtype)
+    return tensor.reshape(shape).astype(dtype)
+
+def _like_inputs(grads, inputs):
+    return tuple(
+        None if like is None else grad.reshape(like.shape).astype(like.dtype)
+        for grad, like in zip(grads, inputs)
+    )
+
+def _promoted(usual, /, *wanted):
+    """The dtype that holds all of `wanted`, which are tensors, names of dtypes or None."""
+    present = [each for each in wanted if each is not None]
+    dtypes = {getattr(paddle, each) if isinstance(each, str) else each.dtype for each in present}
+    if len(dtypes) < 2:
+        return dtypes.pop() if dtypes else usual
+    return paddle.float64 if paddle.float64 in dtypes else paddle.float32
+
+def _broadcast(*tensors):
+    dtype = _promoted(None, *[each for each in tensors if each.dtype != paddle.bool])
+    tensors = [each if each.dtype == paddle.bool else each.astype(dtype) for each in tensors]
+    shape = []
+    for each in tensors:
+        shape = paddle.broadcast_shape(shape, each.shape)
+    return [each.expand(shape) for each in tensors]
+
+def _sum_to(grad, shape):
+    padded = [1] * (grad.ndim - len(shape)) + list(shape)
+    return _reduce(paddle.sum, grad, [at for at, length in enumerate(padded) if length == 1])
+
+def _reduce(reduction, tensor, axes):
+    """Paddle would take an empty list of axes for all of them."""
+    return reduction(tensor, list(axes), keepdim=True) if axes else tensor
+
+def _check_shape(name, tensor, shape):
+    if tensor is not None and tuple(tensor.shape) != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
+
+def _check_state(name, state):
+    if not paddle.is_floating_point(state):
+        raise TypeError(f"{name} must be a floating-point tensor, not {state.dtype}")
+
+def _copy(state):
+    return None if state is None else state.detach().clone()
+
+def _update(state, value):
+    paddle.assign(value.detach().astype(state.dtype), state)
+'''
+
+
+class PaddlePrinter(ArrayPrinter):
+    language, module = "Paddle", "paddle"
+    spellings: ClassVar = {
+        **array_functions("paddle"),
+        **functions("paddle", "rsqrt", "erf", "abs", "maximum", "minimum"),
+        **functions("paddle.nn.functional", "relu", "sigmoid"),
+        **{"gt": "paddle.greater_than", "norm_root": "paddle.sqrt"},
+    }
+
+    def lift(self, code: Code) -> Code:
+        return call("paddle.full", "[]", code, self.dtype)
+
+    def operands(self, node: Node) -> list[Code]:
+        """A static graph rounds a Python number beside a tensor to float32."""
+        return list(map(self.number if self.is_plain_number(node) else self.array, node.args))
+
+    def reduce(self, kind: str, operand: Code, axes: Axes) -> Code:
+        return call("_reduce", f"paddle.{kind}", operand, self.axes.dimensions(axes))
+
+    def load_optional(self, array: str, shape: str, absent: str, is_state: bool) -> Code:
+        return call("_spread", f"_copy({array})" if is_state else array, shape, self.dtype, absent)
+
+    def fill(self, value: Node, node: Node) -> Code:
+        return self.method(self.array(value), "expand", self.axes.broadcast_shape(node.axes))
+
+    def _print_where(self, node: Node) -> Code:
+        return call("paddle.where", self.code(node.args[0]), *map(self.array, node.args[1:]))
+
+    def _print_clip(self, node: Node) -> Code:
+        value, low, high = self.operands(node)
+        return call("paddle.minimum", call("paddle.maximum", value, low), high)
+
+    def _print_stop_gradient(self, node: Node) -> Code:
+        operand = self.number(node.args[0])
+        return operand if self.is_plain_number(node) else self.method(operand, "detach")
+
+
+class PaddleModule(Module):
+    framework, printer_type = "Paddle", PaddlePrinter
+    imports: ClassVar = {"import operator": "operator", "import paddle": "paddle"}
+    helpers = _HELPERS
+    reserved: ClassVar = ("paddle", "operator", "list", "zip")
+
+
+def emit_paddle_python(layer: Layer) -> dict[str, str]:
+    module = PaddleModule(layer)
+    methods, name = _methods(module), f"_{camel_case(module.name)}Layer"
+    gradients = [derivative.results for derivative in layer.backwards]
+    saving = Saving(module, [list(each.values()) for each in gradients])
+    description, forward = Forward(module, saving).write_in_place("_update({}, {})".format)
+    options = dict_text((each, each) for each in module.defaults)
+    body = [f"return {name}.apply({', '.join(module.inputs)}, {options})"]
+    return module.file(
+        function(module.name, module.parameters(), description, body),
+        forward,
+        Backward(module, saving, gradients).write(),
+        [f"class {name}(paddle.autograd.PyLayer):", *indented(methods)],
+    )
+
+
+def _methods(module: Module) -> list[str]:
+    """`to_static` matches a PyLayer's arguments by name, so none of them is starred."""
+    layer = module.layer
+    ctx, options, inputs, result, saved, grads = map(
+        module.own, ("ctx", "options", "tensors", "result", "kept", "grads")
+    )
+    cotangents = [module.namer[name] for name in layer.cotangents]
+    places = [str(list(layer.signature.inputs).index(name)) for name in layer.differentiable]
+    results = [f"_own({result}[{place}], {inputs})" for place in range(len(cotangents))]
+    forward = [
+        f"{inputs} = {tuple_text(module.inputs)}",
+        f"{ctx}.wanted = _wanted({inputs})",
+        f"{result}, {saved} = {module.forward_name}(*{inputs}, **{options})",
+        f"_save({ctx}, {saved})",
+        f"return {tuple_text(results) if layer.returns_tuple else f'_own({result}, {inputs})'}",
+    ]
+    backward = [
+        f"{grads} = {module.backward_name}({', '.join(cotangents)}, **_saved({ctx}))",
+        f"{grads} = dict(zip({tuple_text(places)}, {grads}))",
+        f"return tuple([{grads}.get(place) for place in {ctx}.wanted])",
+    ]
+    return sections(
+        ["@staticmethod", *function("forward", [ctx, *module.inputs, options], forward)],
+        ["@staticmethod", *function("backward", [ctx, *cotangents], backward)],
+    )
