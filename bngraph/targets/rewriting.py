@@ -7,12 +7,17 @@ unknowns, and the attempt succeeds if they then cancel.
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
+import sympy
 
 from bngraph.graph.evaluation import evaluate
 from bngraph.graph.node import Node, apply, input_node, rebuild, substitute, substitution, walk
+from bngraph.graph.primitives import PRIMITIVES, RESULT
 from bngraph.graph.samples import random_values
+from bngraph.graph.symbolic import to_node
 from bngraph.graph.trace import Trace
 from bngraph.targets.cancellation import cancelled
 
@@ -20,6 +25,12 @@ _ATTEMPTS = 48
 _LARGEST_GRAPH = 400
 _SPREADS = (0.3, 3, 10, 300)
 _AT_BOUNDS = "where the output lies exactly on a bound, the slope is taken as 0"
+
+
+def _undone(op: str, result: Node, _: Node) -> Node:
+    inverse: Any = PRIMITIVES[op].inverse
+    return to_node(sympy.logcombine(inverse.rewrite(sympy.log), force=True), {RESULT: result})
+
 
 # The operand, from the result and the other operand.
 _INVERSES: dict[tuple[str, int], Callable[[Node, Node], Node]] = {
@@ -34,13 +45,8 @@ _INVERSES: dict[tuple[str, int], Callable[[Node, Node], Node]] = {
     ("pow", 0): lambda result, other: result ** (1 / other),
     ("pow", 1): lambda result, other: apply("log", result) / apply("log", other),
     ("neg", 0): lambda result, _: -result,
-    ("exp", 0): lambda result, _: apply("log", result),
     ("log", 0): lambda result, _: apply("exp", result),
-    ("sqrt", 0): lambda result, _: result**2,
-    ("norm_root", 0): lambda result, _: result**2,
-    ("rsqrt", 0): lambda result, _: 1 / result**2,
-    ("sigmoid", 0): lambda result, _: apply("log", result / (1 - result)),
-    ("tanh", 0): lambda result, _: apply("log", (1 + result) / (1 - result)) / 2,
+    **{(op, 0): partial(_undone, op) for op, row in PRIMITIVES.items() if row.inverse is not None},
     ("stop_gradient", 0): lambda result, _: result,
 }
 # These pass an operand on unchanged wherever it has a slope.

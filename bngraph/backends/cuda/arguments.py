@@ -63,7 +63,7 @@ def element_kind(storage: Storage) -> Kind:
 
 
 # Works out one field of the struct for any launch of a kernel.
-Recipe: TypeAlias = Callable[[Plan, PlannedLaunch], bytes]
+ArgumentRecipe: TypeAlias = Callable[[Plan, PlannedLaunch], bytes]
 
 
 class Arguments:
@@ -74,7 +74,7 @@ class Arguments:
         self._names = Names()
         self._pointers: dict[str, tuple[str, str]] = {}
         self._numbers: dict[str, str] = {}
-        self._constants: dict[str, tuple[str, Recipe]] = {}
+        self._constants: dict[str, tuple[str, ArgumentRecipe]] = {}
         self._sizes: dict[Node, str] = {}
         self._offsets: dict[tuple[int, ...], str] = {}
         self._definitions: list[str] = []
@@ -154,7 +154,7 @@ class Arguments:
                 terms.append(count)
         return terms
 
-    def _constant(self, kind: str, field: str, recipe: Recipe) -> str:
+    def _constant(self, kind: str, field: str, recipe: ArgumentRecipe) -> str:
         self._constants[field] = kind, recipe
         return f"args.{field}"
 
