@@ -83,10 +83,11 @@ class Examination:
     def _output(self, name: str, explanation: Explanation) -> OutputReport:
         if failure := self.failures.get(name):
             smallest = shrink(failure, name)
+            mistake = explanation.mistake(name, smallest)
             stores = " and ".join(map(str, sorted(smallest.run.origins.get(name, ()))))
             return OutputReport(
                 Verdict.REFUTED,
-                explanation.mistake(name, smallest) + f"\nit is stored in {stores}" * bool(stores),
+                f"{mistake}\nit is stored in {stores}" if stores else mistake,
                 formula=explanation.right_formula(name),
                 counterexample=failure.tester.counterexample(smallest, name),
             )

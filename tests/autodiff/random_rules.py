@@ -31,7 +31,7 @@ BINARY = [
     "{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} * {b}", "{a} / ({b} ** 2 + eps)",
     "maximum({a}, {b})", "minimum({a}, 2 * {b})", "where({a} > 0.2, {b}, {a})",
     "({a} ** 2 + 0.5) ** tanh({b})", "{a} * ({b} >= 0.1)", "{a} + stop_gradient({b})",
-    "atan2({a} + 0.37, {b} ** 2 - 0.5)",
+    "atan2({a}, {b} ** 2 - 0.5)",
 ]  # fmt: skip
 MASKED = [
     "where(mask, {a}, 0)",

@@ -22,6 +22,8 @@ def calls_of(seed):
     """Inputs have their axes in any order, and some of them are left out."""
     source = random.Random(seed)
     bodies = [random_case(2 * seed + mode).rule.partition("\n")[2] for mode in (0, 1)]
+    # A difference that is 0 but for rounding would fall on either side of the cut of atan2.
+    bodies = [body.replace("atan2(", "atan2(0.37 + ") for body in bodies]
     first, second = (re.sub(r"(return \w+).*", r"\1", body) for body in bodies)
     text = f"def layer({', '.join(PATTERNS)}, *, first=True, eps=0.25):\n    if first:\n"
     exec(text + textwrap.indent(first, "    ") + second, scope := dict(ON_BNGRAPH))

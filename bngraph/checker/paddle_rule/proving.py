@@ -52,7 +52,8 @@ class Evidence:
 def unseen_input(function: CppFunction) -> str:
     if re.search(r"^\s*#\s*if", function.text, re.MULTILINE):
         return "it has a preprocessor condition, of which one side is not compiled"
-    found = _UNSEEN.search(code_only(function.text))
+    # What a macro stands for is code too.
+    found = _UNSEEN.search(code_only(re.sub(r"#\s*define\b", "", function.text)))
     return f"it uses `{found[1]}`, whose effect is not followed" if found else ""
 
 
