@@ -1,6 +1,8 @@
 """`bngraph audit paddle --op` on the installed wheel, whose defects are known."""
 
 import json
+import re
+import signal
 import subprocess
 import sys
 
@@ -29,8 +31,10 @@ def test_a_known_defect_is_found_and_its_script_fails(op):
     assert summary in finding.summary and condition in finding.condition
     assert finding.engines == ["PIR composite rule"] and "bngraph" not in finding.script
     done = subprocess.run([sys.executable, "-c", finding.script], capture_output=True, text=True)
-    signs = ("AssertionError", "InvalidArgumentError", "Segmentation fault")
-    assert done.returncode and any(each in done.stderr for each in signs)
+    if op == "swiglu":
+        assert done.returncode == -signal.SIGSEGV
+    else:
+        assert done.returncode and re.search("AssertionError|InvalidArgumentError", done.stderr)
 
 
 @pytest.mark.parametrize(
