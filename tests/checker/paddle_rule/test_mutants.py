@@ -51,7 +51,10 @@ def is_wrong_on_wheel(library, number, match, settings):
     for setting in settings:
         for case in (draw_case(setting, seed > 0, seed) for seed in range(5)):
             attributes = [*case.attributes.values(), *(True for _ in outputs)]
-            results = library.call(number, list(case.tensors.values()), attributes, "eager")
+            try:
+                results = library.call(number, list(case.tensors.values()), attributes, "eager")
+            except ValueError:
+                return True
             for actual, expected in zip(results, case.expected.values(), strict=False):
                 if actual.shape != expected.shape:
                     return True
