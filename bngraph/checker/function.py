@@ -232,6 +232,8 @@ class PythonFunction:
         subject, upstream = self.subject, self._cotangents
         ones = {axis: () for axis, length in session.pinned.items() if length == 1}
         given = self.symbolic_arguments(ones)
+        if {"device", "index"} <= subject.names_used or "current_device" in subject.names_used:
+            session.assume("a card, if one is used, is number 0")
 
         def omit(chosen: Iterable[str]) -> None:
             optional = (name for name in chosen if name in self.omitting)

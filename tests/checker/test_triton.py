@@ -284,6 +284,11 @@ def test_a_limit_that_the_launcher_enforces_is_a_condition(check):
     assert (report.verdict, list(report.outputs["dx"].conditions)) == ("proved", ["d <= 4096"])
 
 
+def test_the_number_of_the_card_is_a_condition(check):
+    report = check("strided_rows", "dw.sum(0)", "dw.sum(0) * (1 + x.device.index)")
+    assert list(report.outputs["dscale"].conditions) == ["a card, if one is used, is number 0"]
+
+
 def test_a_kernel_that_triton_would_refuse_is_an_error_with_its_line(check):
     with pytest.raises(bg.Error, match=r"kernels.py line \d+ .*power of 2"):
         check("gated", "cols, 16)\n", "cols, 12)\n")
