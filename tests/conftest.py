@@ -1,5 +1,6 @@
 import os
 import random
+import sys
 
 import pytest
 
@@ -37,6 +38,14 @@ def pytest_collection_modifyitems(config, items):
         dropped |= set(cases) - set(random.Random(name).sample(cases, count))
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(autouse=True)
+def _forget_temporary_files(tmp_path_factory):
+    """Loading a user's file makes its neighbours importable, which must end with the test."""
+    yield
+    temporary = str(tmp_path_factory.getbasetemp())
+    sys.path[:] = [folder for folder in sys.path if not str(folder).startswith(temporary)]
 
 
 @pytest.fixture(scope="session")

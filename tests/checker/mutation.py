@@ -72,7 +72,8 @@ def mutants():
 
 
 def load(path):
-    spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+    # Under its own name the file would hide any installed package of that name from later tests.
+    spec = importlib.util.spec_from_file_location(f"loaded_{len(sys.modules)}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
