@@ -1,6 +1,6 @@
 """What the back ends need from an array library and from a GPU, real or emulated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -83,6 +83,9 @@ class Library(Protocol):
 
     def empty(self, form: Form) -> Any:
         """A dense array, aligned to 16 bytes. Lack of memory raises `BackendError`."""
+
+    def maker(self, form: Form) -> Callable[[], tuple[Any, int]]:
+        """A quick way to allocate such arrays, on any thread. It gives each with its address."""
 
     def activate(self) -> AbstractContextManager[object]:
         """Makes this device current, on any thread."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -32,14 +32,12 @@ class Binding:
 
     def pattern(self, node: Node) -> Pattern:
         """The dimensions of an input, or of a computed value, under the layout."""
-        declared = self.trace.signature.inputs.get(node.attr) if node.op == "input" else None
-        own = declared.pattern if declared else self.trace.pattern_of(node)
-        return self.layout.arrange(own)
+        return _pattern(self.trace, self.layout, node)
 
     def output_pattern(self, name: str) -> Pattern:
         node = self.trace.outputs[name]
         if not (name in self.trace.forms and self.trace.forms[name].keepdims):
-            return self.layout.arrange(self.trace.pattern_of(node))
+            return _computed_pattern(self.trace, self.layout, node)
         items: list[Item] = []
         for item in self.layout.arrange(self.trace.signature.first.pattern).items:
             kept = tuple(axis for axis in item if axis in node.axes)
@@ -85,8 +83,25 @@ class Binding:
         return {
             name: update
             for name, update in self.trace.updates.items()
-            if all(self.sizes[a] for node in walk([update]) if node.is_reduction for a in node.attr)
+            if all(self.sizes[axis] for axis in _reduced_axes(update))
         }
+
+
+# These depend on no size, and every new shape asks for them again.
+@lru_cache(maxsize=4096)
+def _pattern(trace: Trace, layout: Layout, node: Node) -> Pattern:
+    declared = trace.signature.inputs.get(node.attr) if node.op == "input" else None
+    return layout.arrange(declared.pattern) if declared else _computed_pattern(trace, layout, node)
+
+
+@lru_cache(maxsize=4096)
+def _computed_pattern(trace: Trace, layout: Layout, node: Node) -> Pattern:
+    return layout.arrange(trace.pattern_of(node))
+
+
+@lru_cache(maxsize=256)
+def _reduced_axes(root: Node) -> frozenset[str]:
+    return frozenset(axis for node in walk([root]) if node.is_reduction for axis in node.attr)
 
 
 class _Solver:
@@ -97,8 +112,8 @@ class _Solver:
         self.splits: dict[Item, tuple[int, str]] = {}
 
     def solve(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-        inputs = self.trace.signature.inputs
-        patterns = {name: self.layout.arrange(each.pattern) for name, each in inputs.items()}
+        inputs = self.trace.inputs
+        patterns = {name: _pattern(self.trace, self.layout, node) for name, node in inputs.items()}
         splits = {item for p in patterns.values() for item in p.items if len(item) > 1}
         unused = {axis for item in splits if not self.trace.uses_split(item) for axis in item}
         for axis, lengths in self.given.items():

@@ -1,6 +1,7 @@
 """Checks the arrays that a call is about to overwrite."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,6 +50,7 @@ class WriteGuard:
                 )
 
 
+@lru_cache(maxsize=256)
 def _overlaps_itself(form: Form) -> bool:
     """Two elements that meet differ first along some dimension, where one can be taken as 0."""
     array = _outline(form, _ANY_ADDRESS)
@@ -56,6 +58,7 @@ def _overlaps_itself(form: Form) -> bool:
     return any(np.shares_memory(part[:1], part[1:]) for part in firsts)
 
 
+@lru_cache(maxsize=256)
 def _span(form: Form) -> tuple[int, int]:
     """From an array's address to its first byte, and to just past its last."""
     item = ITEM_BYTES[form.dtype]

@@ -44,10 +44,10 @@ class Storage:
 
     def elements(self, lengths: Lengths) -> int:
         """How many distinct elements it has."""
-        return math.prod(
-            lengths[axis][i] if stride else min(lengths[axis][i], 1)
-            for (axis, i), stride in self.strides.items()
-        )
+        count = 1
+        for (axis, i), stride in self.strides.items():
+            count *= lengths[axis][i] if stride else min(lengths[axis][i], 1)
+        return count
 
     def nbytes(self, lengths: Lengths) -> int:
         return -(-self.elements(lengths) * self.item_bytes // self.packing)
@@ -85,8 +85,10 @@ def dimensions_of(pattern: Pattern, lengths: Lengths) -> list[list[StridedDim]]:
     """For each dimension of an array, the dims that it holds, outermost first."""
     held: list[list[StridedDim]] = []
     for item in pattern.items:
-        dims = dims_of(item, lengths)
-        held += [[dim] for dim in dims] if item and is_run(item[0]) else [dims]
+        if item and is_run(item[0]):
+            held += [[(item[0], i)] for i in range(len(lengths[item[0]]))]
+        else:
+            held.append([(axis, 0) for axis in item])
     return held
 
 

@@ -127,7 +127,8 @@ def plain_gradients(passes: Passes) -> dict[str, Node]:
     return dict(zip(passes.gradient_names, substitute(roots, saved), strict=True))
 
 
-def needed_again(passes: Passes) -> list[str]:
+@lru_cache(maxsize=256)
+def needed_again(passes: Passes) -> Sequence[str]:
     """The inputs that `backward` reads, beyond what the first-order backward has saved."""
     inputs = _inputs_under(plain_gradients(passes).values())
     return [name for name in passes.given if name in inputs and name not in passes.saved]

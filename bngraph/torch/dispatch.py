@@ -15,6 +15,9 @@ from bngraph.torch.checkpointing import may_be_checkpointed, recomputed_state
 from bngraph.torch.modes import MODES, Mode
 from bngraph.torch.prepared import checked_device, describe, forms_of, refuse_when_sharded
 
+# Adding a number would first make a tensor of it.
+ONE = torch.ones((), dtype=torch.int64, device="cpu")
+
 
 def run(
     mode: Mode,
@@ -51,12 +54,10 @@ def _run(
 ) -> Sequence[Tensor]:
     if mode.state_slots and may_be_checkpointed():
         arguments, counter = _under_checkpoint(mode, list(arguments), counter)
-    watched = eager.transformed() or _traced()
-    given = None if watched else describe(zip(mode.names, arguments, strict=True))
-    if given:
-        outputs = eager.call(mode, given, lengths, group, optional)
+    watched = eager.transformed() or eager.traced()
+    if not watched and (outputs := eager.call(mode, arguments, lengths, group, optional)):
         if counter is not None:
-            counter.add_(1)
+            counter.add_(ONE)
         return outputs
     values = {
         name: _as_float(name, value) if name in mode.trace.floats else value
@@ -69,10 +70,6 @@ def _run(
     if counter is not None:
         _overwrite(counter, counter + 1)
     return outputs
-
-
-def _traced() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
 
 
 def _under_checkpoint(
@@ -104,8 +101,10 @@ def _run_unusual(
     checked_device(mode, values)
     if eager.transformed():
         refuse_when_sharded(group, "torch.func or forward mode")
-    elif not _traced() and (given := describe(values.items())):
-        return eager.call(mode, given, lengths, group), {}
+    elif not eager.traced() and (
+        outputs := eager.call(mode, list(map(values.get, mode.names)), lengths, group)
+    ):
+        return outputs, {}
     elif group is not None or _wants_operator(values):
         return operators.call(mode, values, lengths, group)
     return composite.forward(mode.setting(forms_of(values), lengths, sharded=False), values)
@@ -124,7 +123,7 @@ def exporting() -> bool:
 
 def is_plainly_eager() -> bool:
     """Whether no tracer, compiler or transform is looking."""
-    return not (torch.compiler.is_compiling() or eager.transformed() or _traced())
+    return not (torch.compiler.is_compiling() or eager.transformed() or eager.traced())
 
 
 def _wants_operator(values: Mapping[str, Any]) -> bool:

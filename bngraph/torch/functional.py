@@ -16,6 +16,7 @@ from bngraph.errors import ArrayError, OptionError, ShapeError
 from bngraph.graph.node import Node
 from bngraph.torch.activations import followed_by
 from bngraph.torch.dispatch import run
+from bngraph.torch.eager import again
 from bngraph.torch.modes import Mode, mode_of
 from bngraph.torch.stock_calls import (
     BATCH_NORM,
@@ -115,6 +116,8 @@ def try_group_norm(
     input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float,
     then: Node | None = None,
 ) -> Tensor | None:  # fmt: skip
+    if outputs := again(followed_by(_GROUP_NORM, then), (input, weight, bias, eps), (groups,)):
+        return outputs[0]
     mode, cast = under_autocast("group_norm", _GROUP_NORM, input)
     if not (ordinary(cast, (weight, bias)) and _has_groups(input, groups)):
         return None
@@ -139,8 +142,12 @@ def try_layer_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float,
     then: Node | None = None,
 ) -> Tensor | None:  # fmt: skip
+    if not _is_shape(shape):
+        return None
+    if outputs := again(followed_by(_LAYER_NORM, then), (input, weight, bias, eps), tuple(shape)):
+        return outputs[0]
     mode, cast = under_autocast("layer_norm", _LAYER_NORM, input)
-    if not (ordinary(cast, (weight, bias)) and _is_shape(shape)):
+    if not ordinary(cast, (weight, bias)):
         return None
     return _attempt(mode, cast, weight, bias, eps, lengths=tuple(shape), then=then)
 
@@ -175,4 +182,4 @@ def _has_groups(input: Tensor, groups: int) -> bool:
 
 
 def _is_shape(shape: object) -> bool:
-    return isinstance(shape, tuple | list) and len(shape) > 0
+    return isinstance(shape, (tuple, list)) and len(shape) > 0

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -13,8 +14,10 @@ from bngraph.errors import ArrayError, OptionError, ShapeError
 from bngraph.graph.node import Node
 from bngraph.torch import functional
 from bngraph.torch.activations import followed_by
+from bngraph.torch.checkpointing import may_be_checkpointed
 from bngraph.torch.collectives import group_to_sync
-from bngraph.torch.dispatch import exporting, run
+from bngraph.torch.dispatch import ONE, exporting, run
+from bngraph.torch.eager import again
 from bngraph.torch.stock_calls import BATCH_NORM, autocast, laid_out, ordinary_batch_norm
 from bngraph.torch.subclassing import CONVERTED, ORIGINALS, Converted
 
@@ -45,19 +48,21 @@ def normalize(layer: _BatchNorm, input: Tensor, then: Node | None = None, *resid
         mean, var = _held(layer, "running_mean"), _held(layer, "running_var")
         counter = _held(layer, "num_batches_tracked") if training else None
     from_batch = bool(training) or (mean is None and var is None)
+    mode, eps, momentum = BATCH_NORM[from_batch], layer.eps, layer.momentum
+    if then:
+        mode = followed_by(mode, then, adds=bool(residual))
+    usual = group is None and eps > 0 and not (is_dynamo_compiling() or may_be_checkpointed())
+    arguments = input, weight, bias, mean, var, *residual, eps, momentum
+    if usual and (outputs := again(mode, arguments)):
+        if counter is not None:
+            counter.add_(ONE)
+        return outputs[0]
     tensors = weight, bias, mean, var
     # PyTorch's own forward cannot be compiled with `momentum=None`.
-    defers = defers_to_the_compiler(layer) and layer.momentum is not None
-    if group is not None or (
-        not defers and ordinary_batch_norm(input, tensors, from_batch, layer.eps)
-    ):
-        mode = (
-            followed_by(BATCH_NORM[from_batch], then, adds=bool(residual))
-            if then
-            else BATCH_NORM[from_batch]
-        )
+    defers = defers_to_the_compiler(layer) and momentum is not None
+    if group is not None or (not defers and ordinary_batch_norm(input, tensors, from_batch, eps)):
         x = laid_out(autocast("batch_norm", input))
-        arguments = (x, *tensors, *residual, layer.eps, _momentum(layer.momentum, counter))
+        arguments = (x, *tensors, *residual, eps, _momentum(momentum, counter))
         try:
             return run(mode, arguments, (), group, counter, optional=group is None)[0]
         except (ArrayError, OptionError, ShapeError):
@@ -72,9 +77,8 @@ def _library(layer: nn.Module) -> Any:
 
 def _held(layer: nn.Module, name: str) -> Any:
     """`getattr` finds a module's tensors only after a failed look-up, which takes a microsecond."""
-    if name in layer._buffers:
-        return layer._buffers[name]
-    return layer._parameters[name] if name in layer._parameters else getattr(layer, name)
+    held = layer._parameters if name in layer._parameters else layer._buffers
+    return held[name] if name in held else getattr(layer, name)
 
 
 def _momentum(momentum: float | None, counter: Tensor | None) -> float | Tensor:
@@ -172,7 +176,8 @@ class GroupNorm(Converted, nn.GroupNorm):
     def forward(self, input: Tensor) -> Any:
         if isinstance(input, Proxy):
             return leaf_call(self, input)
-        return _library(self).group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        weight, bias = _held(self, "weight"), _held(self, "bias")
+        return _library(self).group_norm(input, self.num_groups, weight, bias, self.eps)
 
     def activated(self, x: Tensor, activation: Node) -> Tensor | None:
         return functional.try_group_norm(
@@ -186,8 +191,8 @@ class LayerNorm(Converted, nn.LayerNorm):
     def forward(self, input: Tensor) -> Any:
         if isinstance(input, Proxy):
             return leaf_call(self, input)
-        shape = self.normalized_shape
-        return _library(self).layer_norm(input, shape, self.weight, self.bias, self.eps)
+        weight, bias = _held(self, "weight"), _held(self, "bias")
+        return _library(self).layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
     def activated(self, x: Tensor, activation: Node) -> Tensor | None:
         shape = self.normalized_shape
@@ -200,7 +205,7 @@ class RMSNorm(Converted, nn.RMSNorm):
     def forward(self, x: Tensor) -> Any:
         if isinstance(x, Proxy):
             return leaf_call(self, x)
-        return _library(self).rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return _library(self).rms_norm(x, self.normalized_shape, _held(self, "weight"), self.eps)
 
     def activated(self, x: Tensor, activation: Node) -> Tensor | None:
         return functional.try_rms_norm(x, self.normalized_shape, self.weight, self.eps, activation)

@@ -43,6 +43,8 @@ class Mode:
         self.needs_other_ranks = any(spans(node, batch_axis or "") for node in walk(roots))
         self.key = f"{rule.name}_{_digest(trace, self.options, open_axis, batch_axis)}"
         self.prepared: dict[Any, Any] = {}
+        # By their first tensor's shape, the calls that came more than once.
+        self.recent: dict[Any, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return mode_of, (self.rule, self.given, self.open_axis, self.batch_axis)

@@ -106,7 +106,7 @@ def _forward(key: str, *arguments: Any) -> list[Tensor]:
     forward: PreparedForward = mode.prepared.get(call) or remember(
         mode.prepared, call, PreparedForward(mode, given, lengths, ranks, saving=saving, pure=True)
     )
-    results = forward(values, addresses)
+    results = forward.run(values, addresses)
     return [results[name] for name in _result_names(forward.case, saving)]
 
 

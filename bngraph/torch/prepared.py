@@ -24,10 +24,11 @@ from bngraph.schedule.arrays import (
     Storage,
 )
 from bngraph.schedule.sharding_setting import ShardedSetting
-from bngraph.support.memo import remember
+from bngraph.support.memo import picker, remember
 from bngraph.torch import composite
 from bngraph.torch.collectives import Ranks, ShardedRunner, ShardedSpace
 from bngraph.torch.modes import Mode
+from bngraph.torch.recent import Recogniser
 
 PLAIN_TENSORS = (Tensor, Parameter)
 
@@ -122,6 +123,9 @@ class PreparedCase(Specialization):
         self.copied = tuple(name for name in again if mode.names.index(name) in mode.state_slots)
         self.floats = tuple(trace.floats)
         self.backward_names = self.kept + self.floats + self.cotangents
+        self.pick_outputs, self.pick_kept, self.pick_floats = map(
+            picker, (self.outputs, self.kept, self.floats)
+        )
 
     def runner(self, call: Call, library: Library, *, backward: bool) -> Runner:
         make = partial(super().runner, library=library, backward=backward)
@@ -182,6 +186,9 @@ class PreparedForward:
         self.case = case = PreparedCase(mode, forms, lengths, checked_device(mode, values), ranks)
         gradients = case.setting.passes.gradient_names
         self.wrt = tuple(name for name in gradients if saving and values[name].requires_grad)
+        self.differentiable = picker(self.wrt)
+        self.pick_gradients = picker([gradients[name] for name in self.wrt])
+        self.recent_backwards: Sequence[tuple[Recogniser, Runner]] = ()
         self.saving = saving if pure else bool(self.wrt)
         library = layer_library(case.device)
         self.ready = case.forward(library, forms, addresses, saving=self.saving, pure=pure)
@@ -191,10 +198,10 @@ class PreparedForward:
             isinstance(runner, Stepwise) and len(runner.ways) > 1 and runner.way == "operations"
         )
 
-    def __call__(self, values: dict[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
-        """Returns `values` with the results added."""
+    def run(self, values: dict[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
+        """Returns `values` with the results added. The caller has checked what it overwrites."""
         if self.saving and self.case.copied:
             copies = {name: values[name].clone() for name in self.case.copied}
-            return values | self.ready(values, addresses) | copies
-        values |= self.ready(values, addresses)
+            return values | self.ready.runner(values, addresses) | copies
+        values |= self.ready.runner(values, addresses)
         return values

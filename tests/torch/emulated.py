@@ -47,6 +47,7 @@ class EmulatedRunner:
 def forget_prepared_calls():
     for mode in modes.MODES.values():
         mode.prepared.clear()
+        mode.recent.clear()
 
 
 @contextmanager

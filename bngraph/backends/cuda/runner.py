@@ -13,6 +13,7 @@ from bngraph.backends.cuda.planner.tiling import ceil_to
 from bngraph.backends.interface import Gpu, Kernel, LaunchRefused, Library
 from bngraph.errors import BackendError
 from bngraph.schedule.arrays import Call, contiguous
+from bngraph.support.memo import picker
 
 _COUNTER_STRIDE = 32  # as in fold.cuh
 _WORKSPACE_ALIGNMENT = 128
@@ -23,23 +24,20 @@ class _Step:
 
     def __init__(self, launch: PlannedLaunch, source: KernelSource, kernel: Kernel) -> None:
         tiling = launch.tiling
-        self.kernel, self.packing, self.barrier = kernel, source.packing, tiling.barrier
+        self.kernel, self.barrier, packing = kernel, tiling.barrier, source.packing
         self.grid = tiling.blocks, tiling.shape.threads, tiling.shared_bytes
         self.name = source.name
-        self.pack = source.packing.head.pack
+        self.pointers, self.pack, self.constant = (
+            packing.pointers,
+            packing.head.pack,
+            packing.constant,
+        )
+        self.arguments = picker(packing.pointers + packing.numbers)
         self.counters = tiling.blocks // tiling.parts * _COUNTER_STRIDE if tiling.barrier else 0
 
     def fits(self) -> bool:
         blocks, threads, shared_bytes = self.grid
         return not self.barrier or self.kernel.resident_blocks(threads, shared_bytes) >= blocks
-
-    def launch(self, addresses: Mapping[str, int], given: Mapping[str, Any], stream: int) -> None:
-        packing = self.packing
-        head = self.pack(
-            *[addresses[name] for name in packing.pointers],
-            *[given[name] for name in packing.numbers],
-        )
-        self.kernel.launch(*self.grid, head + packing.constant, stream, self.barrier)
 
 
 class KernelRunner:
@@ -56,14 +54,17 @@ class KernelRunner:
                 self._load(plan_call(call, replace(device, cooperative=False)), gpu)
         self.packed = self.plan.packed
         bits = {name: contiguous([self.plan.nbytes(name)], "uint8") for name in self.packed}
-        self.forms = {**call.forms, **bits}
+        self.makers = [(name, library.maker(form)) for name, form in {**call.forms, **bits}.items()]
         self.counters = max((step.counters for step in self.steps), default=0)
         self.offsets, end = {}, 0
         for name, nbytes in (self.plan.workspace() | {COUNTERS: 4 * self.counters}).items():
             self.offsets[name], end = end, ceil_to(end + nbytes, _WORKSPACE_ALIGNMENT)
-        self.workspace = contiguous([end], "uint8") if end else None
+        self.workspace = library.maker(contiguous([end], "uint8")) if end else None
+        known = {*call.storage, *(self.offsets if end else ())}
         # A kernel takes pointers that only other tilings of it use.
-        self.unused = {name: 0 for step in self.steps for name in step.packing.pointers}
+        self.unused = {
+            name: 0 for step in self.steps for name in step.pointers if name not in known
+        }
 
     def _load(self, plan: Plan, gpu: Gpu) -> None:
         sources = [kernel_source(plan, launch) for launch in plan.launches]
@@ -72,28 +73,26 @@ class KernelRunner:
         self.steps = list(map(_Step, plan.launches, sources, kernels))
 
     def __call__(self, given: Mapping[str, Any], addresses: Mapping[str, int]) -> dict[str, Any]:
-        library = self.library
-        with library.activate():
-            results = {name: library.empty(form) for name, form in self.forms.items()}
-            located = {**self.unused, **addresses}
-            for name, array in results.items():
-                located[name] = library.address(array)
-            if self.workspace:
-                # The allocator orders its reuse after the work queued on this stream.
-                workspace = library.empty(self.workspace)
-                start = library.address(workspace)
-                for name, offset in self.offsets.items():
-                    located[name] = start + offset
-            if self.counters:
-                located[COUNTERS] = library.counters(self.counters, located[COUNTERS])
-            stream = library.stream()
-            try:
-                for step in self.steps:
-                    step.launch(located, given, stream)
-            except LaunchRefused as refusal:
-                if self._overwrites_before(step):
-                    raise BackendError(f"{refusal}, after an array was updated in place") from None
-                raise
+        words, results = {**self.unused, **given, **addresses}, {}
+        for name, make in self.makers:
+            results[name], words[name] = make()
+        if self.workspace:
+            # The allocator orders its reuse after the work queued on this stream.
+            _workspace, start = self.workspace()
+            for name, offset in self.offsets.items():
+                words[name] = start + offset
+        if self.counters:
+            words[COUNTERS] = self.library.counters(self.counters, words[COUNTERS])
+        stream = self.library.stream()
+        try:
+            for step in self.steps:
+                packed = step.pack(*step.arguments(words)) + step.constant
+                blocks, threads, shared_bytes = step.grid
+                step.kernel.launch(blocks, threads, shared_bytes, packed, stream, step.barrier)
+        except LaunchRefused as refusal:
+            if self._overwrites_before(step):
+                raise BackendError(f"{refusal}, after an array was updated in place") from None
+            raise
         return results
 
     def _overwrites_before(self, step: _Step) -> bool:

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -106,6 +106,9 @@ class Emulator:
         copy = laid_over(np.zeros(extent(form)[1], np.uint8), form)
         copy[...] = array.host
         return copy
+
+    def maker(self, form: Form) -> Callable[[], tuple[Any, int]]:
+        return lambda: (array := self.empty(form), self.address(array))
 
     def activate(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -1,6 +1,5 @@
 """Arrays in host memory, which the `cpu` and `numpy` back ends take."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -21,12 +20,8 @@ from bngraph.errors import ArrayError, BackendError
 _NO_DEVICE = nullcontext()
 
 
-class HostLibrary(ABC):
+class HostLibrary:
     gpu = None
-
-    @abstractmethod
-    def maker(self, form: Form) -> Callable[[], tuple[Any, int]]:
-        """A quick way to allocate such arrays. It returns each with its address."""
 
     def activate(self) -> AbstractContextManager[object]:
         return _NO_DEVICE

@@ -1,6 +1,7 @@
 """What libraries of arrays on a real GPU have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -43,6 +44,9 @@ class CardLibrary(ABC):
     @abstractmethod
     def view(self, buffer: Any, offset: int, form: Form) -> Any:
         """An array whose first element is `offset` bytes into an array of bytes."""
+
+    def maker(self, form: Form) -> Callable[[], tuple[Any, int]]:
+        return lambda: (array := self.empty(form), self.address(array))
 
     def activate(self) -> AbstractContextManager[object]:
         return self.gpu.activate()

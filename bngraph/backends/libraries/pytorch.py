@@ -104,6 +104,21 @@ class TorchCudaLibrary(TensorLibrary, CardLibrary):
         super().__init__("PyTorch", index)
         self.device = torch.device("cuda", index)
 
+    def maker(self, form: Form) -> Callable[[], tuple[Any, int]]:
+        shape, strides, dtype, index = form.shape, form.strides, _DTYPES[form.dtype], self.index
+        allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+        def make() -> tuple[torch.Tensor, int]:
+            try:
+                # Inductor's way allocates on the current device.
+                is_current = torch._C._cuda_getDevice() == index
+                tensor = allocate(shape, strides, dtype) if is_current else self.empty(form)
+            except RuntimeError:
+                tensor = self.empty(form)  # which names the cause
+            return tensor, tensor.data_ptr()
+
+        return make
+
     def stream(self) -> int:
         # Inductor's and Triton's way: `torch.cuda.current_stream` builds an object on each call.
         return torch._C._cuda_getCurrentRawStream(self.index)

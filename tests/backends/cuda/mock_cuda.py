@@ -292,7 +292,7 @@ def torch_library(mock, monkeypatch):
     from bngraph.backends.libraries.pytorch import TorchCudaLibrary
 
     def empty_strided(shape, strides, *, dtype, device):
-        assert device == torch.device("cuda", 0)
+        assert device == card_0
         size = extent(Form(shape, strides, str(dtype).removeprefix("torch.")))[1]
         try:
             memory = np.asarray(mock.allocate(max(size, 16)).allocation)
@@ -300,7 +300,13 @@ def torch_library(mock, monkeypatch):
             raise torch.OutOfMemoryError("CUDA out of memory") from None
         return torch.from_numpy(memory).view(dtype).as_strided(shape, strides)
 
+    def on_current_device(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype, device=card_0)
+
+    card_0 = torch.device("cuda", 0)
     monkeypatch.setattr(torch, "empty_strided", empty_strided)
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", on_current_device)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", mock.getDevice, raising=False)
     monkeypatch.setattr(
         torch._C, "_cuda_getCurrentRawStream", lambda index: mock.thread.stream, raising=False
     )

@@ -133,8 +133,10 @@ _HELD_STEPS = (3, 4)
 _JOINED_ROWS: StridedDim = ("#joined", 0)
 
 
-def geometries(group: Group, storage: Mapping[str, Storage], lengths: Lengths) -> list[Geometry]:
-    """None, if the group has no cells."""
+def geometries(
+    group: Group, storage: Mapping[str, Storage], lengths: Lengths, like: Geometry | None = None
+) -> list[Geometry]:
+    """None, if the group has no cells. Some that are not of the family of `like` are left out."""
     space = _space_of(group, storage, lengths)
     kept, dims = space.kept, space.dims
     reduced = [dim for dim in dims if dim not in kept]
@@ -142,12 +144,12 @@ def geometries(group: Group, storage: Mapping[str, Storage], lengths: Lengths) -
         return []
     if group.column_sums:
         return _for_column_sums(space, reduced, group.column_axes)
-    found = [space.geometry(False, kept, reduced)]
     if not space.length(dims):
-        return found
-    if found[0].vector < space.widest:
-        found += _ragged(space, reduced)
-    if kept:
+        return [space.geometry(False, kept, reduced)]
+    found = [] if kept and like and like.columns else [space.geometry(False, kept, reduced)]
+    if found and found[0].vector < space.widest:
+        found += _ragged(space, reduced, found[0])
+    if kept and (not like or like.columns):
         inner = dims[max(map(dims.index, kept)) + 1 :]
         found.append(space.geometry(True, kept + inner, [d for d in reduced if d not in inner]))
         if found[-1].vector < space.widest and not inner:
@@ -167,7 +169,7 @@ class _Space:
     lead: str
 
     def length(self, dims: Sequence[StridedDim]) -> int:
-        return math.prod(self.lengths[dim] for dim in dims)
+        return math.prod(map(self.lengths.__getitem__, dims))
 
     @property
     def widest(self) -> int:
@@ -209,15 +211,16 @@ class _Space:
 
     def access(self, array: Storage, along: Sequence[StridedDim], vector: int) -> Access:
         spanned: list[StridedDim] = []
-        dense = True
+        dense, covered = True, 1
         for dim in reversed(along):
-            if self.length(spanned) % vector == 0:
+            if covered % vector == 0:
                 break
-            dense &= array.strides.get(dim, 0) == self.length(spanned)
+            dense &= array.strides.get(dim, 0) == covered
+            covered *= self.lengths[dim]
             spanned.append(dim)
-        if self.length(spanned) % vector:
+        if covered % vector:
             return "scattered"
-        if spanned and not any(array.strides.get(dim) for dim in spanned):
+        if spanned and not any(map(array.strides.get, spanned)):
             return "uniform"
         unit = min(vector, VECTOR_BYTES // array.item_bytes)
         aligned = array.alignment % (unit * array.item_bytes) == 0 and all(
@@ -258,11 +261,11 @@ def _for_column_sums(space: _Space, reduced: list[StridedDim], summed: Axes) -> 
     return found
 
 
-def _ragged(space: _Space, reduced: Sequence[StridedDim]) -> Iterator[Geometry]:
+def _ragged(space: _Space, reduced: Sequence[StridedDim], runs: Geometry) -> Iterator[Geometry]:
     if not reduced:
         return
-    *outer, run = space.merged(reduced)
-    vector, others = space.widest, [*space.merged(space.kept), *outer]
+    *outer, run = runs.walked
+    vector, others = space.widest, [*runs.fixed, *outer]
 
     def access(name: str) -> Access:
         array = space.arrays[name]
@@ -281,7 +284,7 @@ def _ragged(space: _Space, reduced: Sequence[StridedDim]) -> Iterator[Geometry]:
     if run.length >= _SHORTEST_RAGGED_RUN * vector and access(space.lead) == "vector":
         latest_start = vector - math.gcd(vector, *(each.strides[space.lead] for each in others))
         yield replace(
-            space.geometry(False, space.kept, reduced),
+            runs,
             vector=vector,
             walked=tuple(outer),
             access={name: access(name) for name in space.arrays},

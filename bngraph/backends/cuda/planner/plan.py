@@ -179,7 +179,10 @@ class _Planner:
         total = 0.0
         for group in self.schedule.groups:
             self.storage |= temporaries_of(group, self.schedule, self.storage, self.lengths)
-            shapes = geometries(group, self.storage, self.lengths)
+            model = self.models.get(group)
+            shapes = geometries(
+                group, self.storage, self.lengths, model.geometry if model else None
+            )
             if not shapes:
                 continue
             if group in self.wide:
