@@ -24,6 +24,8 @@ class Program:
     given: Mapping[str, Node]
     results: tuple[Result, ...]
     labels: Mapping[Node, str] = field(default_factory=dict)
+    # Axes that were taken apart. The operands of a given value may still have them.
+    unrolled: Axes = frozenset()
 
 
 def full_sizes(spans: Iterable[Axes]) -> frozenset[Axes]:

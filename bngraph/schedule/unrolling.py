@@ -63,4 +63,4 @@ def _program(program: Program, axis: str, count: int) -> Program:
         for index, node in enumerate(image[each.node][: count if axis in each.axes else 1])
     ]
     labels = {image[n][0]: name for n, name in program.labels.items() if n in image}
-    return Program(program.name, given, tuple(results), labels)
+    return Program(program.name, given, tuple(results), labels, program.unrolled | {axis})

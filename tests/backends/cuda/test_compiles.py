@@ -89,6 +89,14 @@ def test_every_shipped_rule(case, target):
     assert_no_spills(plans_of(rule, {}, shape, dtype, target[1]), *target)
 
 
+@pytest.mark.parametrize("name", rules.__all__)
+def test_no_large_16_bit_array_is_swept_in_float64(name):
+    rule = getattr(rules, name)
+    for plan in plans_of(rule, {}, default_shape(rule, {}, on_card=True), "bfloat16", 90):
+        for launch in (each for each in plan.launches if each.precision.double):
+            assert all(plan.nbytes(array) < 1 << 24 for array in launch.group.readers)
+
+
 @bg.rule(x="n c ...", scale=bg.param("c", init=1))
 def norm_and_gelu(x, scale):
     centred = x - x.mean("n ...")
