@@ -10,12 +10,22 @@ from bngraph.graph.trace import Trace, unused_name
 from bngraph.schedule.hoisting import hoist
 from bngraph.schedule.program import Program, Result, relabel
 from bngraph.schedule.saving import cheapest_cut
+from bngraph.schedule.thrift import gates_in
 
 
 class Passes:
-    """`absent` names the parameters and state that the call gives as `None`."""
+    """`absent` names the parameters and state that the call gives as `None`.
 
-    def __init__(self, trace: Trace, absent: frozenset[str]) -> None:
+    `Thrift` explains the last two arguments.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        absent: frozenset[str],
+        redone: frozenset[Node] = frozenset(),
+        keeps_outputs: bool = False,
+    ) -> None:
         self.trace = trace
         declared = trace.signature.inputs
         derivative = backward_of(trace)
@@ -46,13 +56,33 @@ class Passes:
         self.gradient_names = {name: self._claim(f"d{name}") for name in self.gradients}
         state = [self.given[n] for n in declared if declared[n].role == "state" and n not in absent]
         cut = cheapest_cut(
-            self.gradients.values(), forward, list(self.given.values()), state, trace.short_axes
+            self.gradients.values(),
+            forward,
+            list(self.given.values()),
+            state,
+            trace.short_axes,
+            {image[node] for node in redone if node in image},
         )
+        gates = gates_in(self.outputs.values(), cut) if keeps_outputs else {}
         # State is copied, because another forward may update it before this backward runs.
         self.saved = {
             node.attr if node.op == "input" and node not in state else self._saved_name(node): node
             for node in cut
+            if node not in gates
         }
+        # How the backward's arrays, by name, give each value that it does not compute.
+        self.recalled = {
+            node: input_node(name, node.axes, boolean=node.boolean)
+            for name, node in self.saved.items()
+        }
+        for gate, (output, test) in gates.items():
+            name = next(self.output_names[y] for y, node in self.outputs.items() if node is output)
+            self.saved[name] = output
+            (self.recalled[gate],) = substitute([test], {output: input_node(name, output.axes)})
+        if gates:
+            tests = {node: gates[node][1] if node in gates else node for node in cut}
+            tested = substitute(self.gradients.values(), tests)
+            self.gradients = dict(zip(self.gradients, tested, strict=True))
         self.forward = cache(self._forward)
         self.backward = cache(self._backward)
 
@@ -75,7 +105,7 @@ class Passes:
         results += [
             Result(name, node, node.axes)
             for name, node in self.saved.items()
-            if saving and name not in self.given
+            if saving and name not in self.given and name not in self.output_names.values()
         ]
         results += [
             Result(name, node, trace.inputs[name].axes)

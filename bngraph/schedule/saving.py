@@ -27,8 +27,9 @@ def cheapest_cut(
     inputs: Collection[Node],
     state: Collection[Node],
     short_axes: Mapping[str, int],
+    redone: Collection[Node] = (),
 ) -> list[Node]:
-    """A reduction of the forward is never redone, unless it only picks from a short axis.
+    """A reduction of the forward is saved, unless it is `redone` or picks from a short axis.
 
     State in the result stands for a copy of it.
     """
@@ -53,7 +54,8 @@ def cheapest_cut(
             start, start + 1, capacity=elements * _bits(node, node.axes in full, in_memory)
         )
         flow.add_edges_from((index[arg] + 1, start) for arg in node.args)
-        if node.op == "input" or (node.is_reduction and not node.attr <= short_axes.keys()):
+        reduces = node.is_reduction and not node.attr <= short_axes.keys()
+        if node.op == "input" or (reduces and node not in redone):
             flow.add_edge(_SOURCE, start)
     read = [*roots, *(arg for node in nodes if node not in index for arg in node.args)]
     flow.add_edges_from((index[node] + 1, _SINK) for node in read if node in index)

@@ -25,6 +25,7 @@ from bngraph.schedule.arrays import (
 from bngraph.schedule.broadcasting import summed_back
 from bngraph.schedule.passes import Passes
 from bngraph.schedule.program import Program, full_sizes
+from bngraph.schedule.thrift import Thrift, sums_to_redo
 
 _DTYPES = {"mask": ("bool",), "label": LABELS}
 # Positions and labels are compared as floats.
@@ -40,7 +41,12 @@ class Setting:
     """
 
     def __init__(
-        self, trace: Trace, options: Options, forms: Mapping[str, Form], checked: bool = True
+        self,
+        trace: Trace,
+        options: Options,
+        forms: Mapping[str, Form],
+        checked: bool = True,
+        thrift: Thrift | None = None,
     ) -> None:
         self.trace, self.forms = trace, forms
         declared = trace.signature.inputs
@@ -53,7 +59,9 @@ class Setting:
         self.binding = binding = bind(trace, options.layout, shapes, options.sizes)
         if checked:
             binding.check_requirements()
-        self.passes = passes = passes_of(trace, frozenset(declared.keys() - forms.keys()))
+        absent, thrift = frozenset(declared.keys() - forms.keys()), thrift or Thrift()
+        redone = sums_to_redo(trace, binding.sizes) if thrift.redoes_means else frozenset()
+        self.passes = passes = passes_of(trace, absent, redone, thrift.keeps_outputs)
 
         self.patterns = {name: binding.pattern(node) for name, node in passes.given.items()}
         self.patterns |= {name: binding.pattern(node) for name, node in passes.saved.items()}

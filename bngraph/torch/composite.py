@@ -15,7 +15,7 @@ from bngraph.autodiff import backward_of
 from bngraph.autodiff.slopes import is_differentiable
 from bngraph.backends.operations.evaluation import Space, TensorTape
 from bngraph.backends.operations.runner import view_of
-from bngraph.graph.node import ZERO, Node, apply, const, input_node, rebuild, substitute, walk
+from bngraph.graph.node import ZERO, Node, apply, const, rebuild, substitute, walk
 from bngraph.graph.placement import Placement
 from bngraph.graph.selection import negation
 from bngraph.graph.trace import Trace
@@ -118,11 +118,10 @@ def plain_gradients(passes: Passes) -> dict[str, Node]:
     roots = _with_constants(trace, (plain[name] for name in passes.gradient_names), passes.given)
     sources = [trace.inputs[name] for name in passes.gradient_names]
     moving, hoisted = _moving(roots, sources), hoist(roots)
-    names = {node: name for name, node in passes.saved.items()}
     saved = {
-        node: input_node(names[hoisted[node]], node.axes, boolean=node.boolean)
+        node: passes.recalled[hoisted[node]]
         for node in walk(roots)
-        if node not in moving and hoisted[node] in names
+        if node not in moving and hoisted[node] in passes.recalled
     }
     return dict(zip(passes.gradient_names, substitute(roots, saved), strict=True))
 

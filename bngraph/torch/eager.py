@@ -74,10 +74,12 @@ def call(
     if not (given := describe(zip(mode.names, arguments, strict=True))):
         return None
     values, addresses, described = given
-    key = described, lengths, ranks, saving
+    key = described, lengths, ranks, saving, optional
     known: PreparedForward | None = mode.prepared.get(key)
     forward = known or remember(
-        mode.prepared, key, PreparedForward(mode, given, lengths, ranks, saving=saving)
+        mode.prepared,
+        key,
+        PreparedForward(mode, given, lengths, ranks, saving=saving, drop_in=optional),
     )
     if optional and forward.lacks_kernels:
         raise ArrayError("its card runs no kernel for this call")

@@ -17,6 +17,7 @@ from bngraph.schedule.arrays import Form
 from bngraph.schedule.setting import Setting
 from bngraph.schedule.sharding import spans
 from bngraph.schedule.sharding_setting import ShardedSetting
+from bngraph.schedule.thrift import Thrift
 
 MODES: dict[str, "Mode"] = {}
 
@@ -49,7 +50,13 @@ class Mode:
     def __reduce__(self) -> tuple[Any, ...]:
         return mode_of, (self.rule, self.given, self.open_axis, self.batch_axis)
 
-    def setting(self, forms: Mapping[str, Form], lengths: Sequence[int], sharded: bool) -> Setting:
+    def setting(
+        self,
+        forms: Mapping[str, Form],
+        lengths: Sequence[int],
+        sharded: bool,
+        thrift: Thrift | None = None,
+    ) -> Setting:
         """With symbolic shapes, the rule's requirements are left to the call that runs."""
         options = self.options
         if self.open_axis:
@@ -60,7 +67,7 @@ class Mode:
         checked = all(isinstance(length, int) for shape in shapes for length in shape)
         if sharded and self.batch_axis:
             return ShardedSetting(self.trace, options, inputs, self.batch_axis, checked=checked)
-        return Setting(self.trace, options, inputs, checked=checked)
+        return Setting(self.trace, options, inputs, checked=checked, thrift=thrift)
 
 
 def _as_length(length: Any) -> Any:

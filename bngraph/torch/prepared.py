@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from bngraph.backends.fallback import Stepwise
 from bngraph.backends.interface import Library, Runner
-from bngraph.backends.libraries.pytorch import layer_library
+from bngraph.backends.libraries.pytorch import TORCH_CPU, layer_library
 from bngraph.backends.operations.runner import form_of
 from bngraph.backends.table import use_backend
 from bngraph.errors import ArrayError, BackendError, OptionError
@@ -24,6 +24,7 @@ from bngraph.schedule.arrays import (
     Storage,
 )
 from bngraph.schedule.sharding_setting import ShardedSetting
+from bngraph.schedule.thrift import Thrift
 from bngraph.support.memo import picker, remember
 from bngraph.torch import composite
 from bngraph.torch.collectives import Ranks, ShardedRunner, ShardedSpace
@@ -109,9 +110,10 @@ class PreparedCase(Specialization):
         lengths: Sequence[int],
         device: torch.device,
         ranks: Ranks | None,
+        thrift: Thrift | None = None,
     ) -> None:
         self.mode, self.device, self.ranks = mode, device, ranks
-        super().__init__(mode.setting(forms, lengths, ranks is not None))
+        super().__init__(mode.setting(forms, lengths, ranks is not None, thrift))
         passes, trace = self.setting.passes, mode.trace
         self.outputs = tuple(passes.output_names.values())
         self.cotangents = tuple(node.attr for node in trace.cotangents.values())
@@ -180,17 +182,21 @@ class PreparedForward:
         *,
         saving: bool,
         pure: bool = False,
+        drop_in: bool = False,
     ) -> None:
         values, addresses, _ = given
         forms = forms_of(values)
-        self.case = case = PreparedCase(mode, forms, lengths, checked_device(mode, values), ranks)
+        device = checked_device(mode, values)
+        library = layer_library(device)
+        # A card is short of instructions, and has a bit for each gate. A tracer plans for itself.
+        thrift = Thrift(True, drop_in) if library is TORCH_CPU and not pure else None
+        self.case = case = PreparedCase(mode, forms, lengths, device, ranks, thrift)
         gradients = case.setting.passes.gradient_names
         self.wrt = tuple(name for name in gradients if saving and values[name].requires_grad)
         self.differentiable = picker(self.wrt)
         self.pick_gradients = picker([gradients[name] for name in self.wrt])
         self.recent_backwards: Sequence[tuple[Recogniser, Runner]] = ()
         self.saving = saving if pure else bool(self.wrt)
-        library = layer_library(case.device)
         self.ready = case.forward(library, forms, addresses, saving=self.saving, pure=pure)
         # Settled here, so that a checkpoint's second forward saves what its first one did.
         runner = self.ready.runner

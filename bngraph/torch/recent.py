@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from types import NoneType
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -43,6 +44,7 @@ def _recogniser_maker(
     """Written out for these arguments, since loops over so few take several times as long."""
     values = {name: f"value{at}" for at, name in enumerate(names)}
     addresses = {name: f"at{at}" for at, name in enumerate(names) if kinds[at] is Tensor}
+    present = {name: values[name] for at, name in enumerate(names) if kinds[at] is not NoneType}
     tensors = [values[name] for name in addresses]
     # The guards abort the process on a tensor that has no strides.
     faults = [f"{each}.is_nested" for each in tensors]
@@ -68,10 +70,10 @@ def make(alike, {"".join(f"low{at}, high{at}, " for at in range(len(pairs)))}):
             return None
         if {" or ".join(faults)}:
             return None
-        return {_dictionary(values)}, {_dictionary(addresses)}
+        return {_dictionary(present)}, {_dictionary(addresses)}
     return recognise
 """
-    scope: dict[str, Any] = {}
+    scope: dict[str, Any] = {"__name__": __name__}
     exec(compile(source, "<a recent call, by bngraph>", "exec"), scope)
     make: Callable[..., Recogniser] = scope["make"]
     return make

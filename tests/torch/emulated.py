@@ -9,7 +9,7 @@ from bngraph.backends.libraries import named_library
 from bngraph.backends.libraries.pytorch import TORCH_CPU
 from bngraph.backends.table import prepare
 from bngraph.runtime import specialization
-from bngraph.torch import modes
+from bngraph.torch import modes, prepared
 
 
 class EmulatedRunner:
@@ -57,7 +57,10 @@ def emulated_kernels():
     emulator.reset_traffic()
     forget_prepared_calls()
     try:
-        with mock.patch.object(specialization, "prepare", EmulatedRunner):
+        with (
+            mock.patch.object(specialization, "prepare", EmulatedRunner),
+            mock.patch.object(prepared, "TORCH_CPU"),
+        ):
             yield emulator.launches
     finally:
         forget_prepared_calls()

@@ -88,7 +88,7 @@ class Arithmetic:
         operands = [self.value(arg, TRUTH if node.boolean else element) for arg in node.args]
         if op in INSTRUCTIONS:
             return INSTRUCTIONS[op](*operands)
-        if op == "sigmoid":
+        if op == "sigmoid" and element is DOUBLE:
             return 1 / (elementary(self.function, "exp", -operands[0]) + 1)
         if op == "pow" and node.args[1].op == "const":
             exponent = node.args[1].attr
@@ -97,6 +97,6 @@ class Arithmetic:
                 factors = [operands[0]] * whole + [operands[0].intrinsic("sqrt")] * bool(half)
                 product: Vector = reduce(operator.mul, factors)
                 return product if exponent > 0 else 1 / product
-        if op not in (*STANDARD, "pow", "erf"):
+        if op not in (*STANDARD, "pow", "erf", "sigmoid"):
             raise NotImplementedError(f"the CPU kernels have no code for {op}")
         return elementary(self.function, op, *operands)

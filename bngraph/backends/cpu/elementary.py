@@ -92,6 +92,12 @@ def _expm1(x: Vector, largest: float = 89) -> Vector:
     return near if largest < 88 else (x > 88).select(_scaled(small + 1, n), near)
 
 
+def _sigmoid(x: Vector) -> Vector:
+    """The exponential needs no care at either end: it is lost beside 1, or the result is 0."""
+    n, small = _exponential((-x).at_least(-20).at_most(89))
+    return 1 / _power_of_two(n).times_plus(small + 1, 1)
+
+
 def _logarithm(x: Vector, terms: int, element: object = FLOAT) -> Vector:
     """Of a positive, finite float32, in the type `element`."""
     tiny = x < 2.0**-126
@@ -195,6 +201,7 @@ _VECTORISED: dict[str, Callable[..., Vector]] = {
     "sinh": _sinh,
     "cosh": _cosh,
     "erf": _erf,
+    "sigmoid": _sigmoid,
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 0.5),
     "tan": lambda x: _sine(x, 0) / _sine(x, 0.5),

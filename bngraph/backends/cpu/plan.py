@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from bngraph.backends.cpu.host import Host
 from bngraph.backends.cpu.layout import LoopNest, NestLevel, element_arrays, layout_of
 from bngraph.backends.cpu.memory import STREAM_ALIGNMENT
 from bngraph.backends.cpu.slab import CELL_LANES, PARTIALS, Variant, slab_capacity
+from bngraph.backends.cpu.stashing import stashing_in, storing_last
 from bngraph.backends.cpu.tiling import CpuTiling, ceil_div, tiling_of
 from bngraph.graph.node import walk
 from bngraph.schedule.arrays import Call, dense_storage, temporaries_of
@@ -70,15 +70,6 @@ def plan_cpu(call: Call, host: Host) -> CpuPlan:
     return next(plan for plan in plans if plan)
 
 
-@lru_cache(maxsize=1024)
-def _storing_last(group: Group) -> Group:
-    """Moves all stores to a last sweep that has no totals, since only such a sweep streams."""
-    if group.sweeps == len(group.stages):
-        return group
-    stores = tuple(replace(store, level=len(group.stages)) for store in group.element_stores)
-    return replace(group, element_stores=stores)
-
-
 class _Planner:
     def __init__(self, call: Call, host: Host, schedule: Schedule) -> None:
         self.call, self.host, self.schedule = call, host, schedule
@@ -87,8 +78,9 @@ class _Planner:
 
     def plan(self) -> CpuPlan | None:
         kernels = []
-        for group in map(_storing_last, self.schedule.groups):
-            self.storage |= temporaries_of(group, self.schedule, self.storage, self.lengths)
+        for fused in self.schedule.groups:
+            self.storage |= temporaries_of(fused, self.schedule, self.storage, self.lengths)
+            group = self.rearranged(storing_last(fused))
             layout = layout_of(group, self.storage, self.lengths)
             period = layout.inner.length if layout and (group.rounds or layout.folded) else 1
             if layout is None or period > slab_capacity(group):
@@ -97,6 +89,14 @@ class _Planner:
         workspace = {name: self.nbytes(name) for name in self.schedule.temporaries}
         workspace[PARTIALS] = 8 * self.partials
         return CpuPlan(self.call, self.host, self.schedule, tuple(kernels), workspace)
+
+    def rearranged(self, group: Group) -> Group:
+        """Only a result as wide as the arithmetic can hold a value without rounding it."""
+        real = "float64" if self.call.dtype == "float64" or not group.full_size else "float32"
+        for store in group.element_stores:
+            if store.name not in self.call.program.given and self.storage[store.name].dtype == real:
+                return stashing_in(group, store.name)
+        return group
 
     def nbytes(self, name: str) -> int:
         return self.storage[name].nbytes(self.lengths)
@@ -133,11 +133,12 @@ class _Planner:
         slab_bytes = nbytes * tiling.slab // (layout.line_count * layout.cells)
         stays = tiling.parts == 1 and slab_bytes <= self.host.shared_cache_bytes // 4
         sweeps = {n: len(group.readers[n]) for n in large if n in group.readers and not stays}
+        stashes = {store.name for store in group.element_stores} - self.call.program.given.keys()
         traffic = ByteCounts(
             {
                 n: self.nbytes(n) * sweeps.get(n, 1)
                 for n in group.loads.values()
-                if n in self.storage
+                if n in self.storage and not (stays and n in stashes)
             },
             {store.name: self.nbytes(store.name) for store in group.stores},
         )
@@ -199,7 +200,7 @@ class _Planner:
             else:
                 ahead = max(slab, near) if tiling.resident else near
             words |= {("ahead", level, name): ahead for level in levels}
-        kept = {*self.call.program.given, *self.schedule.temporaries}
+        kept = {*self.call.program.given, *self.schedule.temporaries, *group.readers}
         new = [store.name for store in group.element_stores if store.name not in kept]
         if new and len(new) == len(group.element_stores):
             large = sum(map(self.nbytes, new)) > min(

@@ -5,7 +5,6 @@ It runs on scratch arrays, so the caller's state is never touched, and never dur
 
 import os
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -62,7 +61,7 @@ def _milliseconds(call: Call, plans: list[Plan], library: CardLibrary) -> list[f
     held, addresses = _scratch(call, library)
     flushed = 2 * library.gpu.device.l2_bytes
     held.append(library.empty(contiguous([flushed], "uint8")))
-    numbers: defaultdict[str, float] = defaultdict(lambda: 0.5)
+    numbers = dict.fromkeys(call.program.given, 0.5)
 
     def once(runner: KernelRunner) -> float:
         # This empties L2, and keeps the card busy while the host queues the launches.

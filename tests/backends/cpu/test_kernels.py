@@ -169,3 +169,35 @@ def test_long_sums_at_a_large_mean(shape, full):
     assert references.error(y[:64], x_hat[:64] + 1) < 2e-5
     assert references.error(grads["bias"], dy.sum(axes, np.float64)) < 2e-5
     assert references.error(grads["scale"], (x_hat * dy).sum(axes)) < 2e-5
+
+
+@bg.rule(x="n c t", scale=bg.param("c", init=1))
+def _norm_and_gate(x, scale):
+    centred = x - x.mean("n t")
+    y = centred * bg.rsqrt((centred**2).mean("n t") + 0.1) * scale
+    return y * bg.sigmoid(y)
+
+
+@pytest.mark.parametrize("cut_up", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [("float64", 1e-12), ("float32", 3e-6), ("float16", 2e-3)]
+)
+def test_an_activations_slope_is_worked_out_once(request, cut_up, dtype, bound):
+    torch = pytest.importorskip("torch")
+    if cut_up:
+        request.getfixturevalue("tiny_caches")
+    random, op = np.random.default_rng(0), bg.compile(_norm_and_gate)
+    x, dy = random.normal(1, 2, (2, 5, 3, 77)).astype(dtype)
+    scale = random.normal(size=3).astype(dtype)
+    found = op.backward(op.forward(x, scale)[1], dy)
+    leaves = [torch.tensor(each).double().requires_grad_() for each in (x, scale)]
+    y = torch.nn.functional.batch_norm(leaves[0], None, None, leaves[1], training=True, eps=0.1)
+    wanted = torch.autograd.grad(torch.nn.functional.silu(y), leaves, torch.tensor(dy).double())
+    for name, each in zip(("x", "scale"), wanted, strict=True):
+        assert references.error(found[name], each.numpy()) < bound
+
+    forms = input_forms(op.trace, op.options, {"x": x.shape}, dtype)
+    planner = partial(plan.plan_cpu, host=this_host())
+    group = plan_passes(Setting(op.trace, op.options, forms), planner)[1].kernels[0].variant.group
+    # A float16 result cannot hold the slope without rounding it.
+    assert group.readers["dy"] == ([0, 1] if dtype == "float16" else [0])

@@ -49,7 +49,7 @@ def with_targets(cases):
 
 
 @pytest.mark.sample(6)
-@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("target", TARGETS + OTHER_TARGETS, ids=str)
 @pytest.mark.parametrize("skeleton", SKELETONS, ids=str)
 def test_every_path_through_the_skeleton(skeleton, target):
     assert_no_spills(skeleton.plans(), *target)

@@ -78,7 +78,7 @@ def test_whichever_allocation_fails_nothing_has_been_written(mocked, mock_cuda, 
             turns = iter(range(allowed, -1, -1))
 
             def rationed(size, turns=turns):
-                emulator.memory = None if next(turns) else 0
+                emulator.memory = None if next(turns, 0) else 0
                 return allocate(size)
 
             mock_cuda.allocate = rationed
