@@ -152,4 +152,4 @@ def _described_backward(
 # `Function.apply` first looks for what `torch.func` leaves behind, which `describe` has refused.
 _apply: Callable[..., Sequence[Tensor]] = super(torch.autograd.Function, Bngraph).apply
 # The engine calls this, which would look up `backward` anew each time.
-Bngraph._backward_cls.apply = Bngraph.backward
+Bngraph._backward_cls.apply = Bngraph.backward  # type: ignore[attr-defined]

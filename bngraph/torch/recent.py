@@ -30,7 +30,9 @@ def with_newest(
     """Some calls are never recognised: with a tensor that is empty, misaligned or given twice."""
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     alike = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    kinds = tuple([Tensor if isinstance(each, Tensor) else type(each) for each in arguments])
+    kinds: tuple[type, ...] = tuple(
+        [Tensor if isinstance(each, Tensor) else type(each) for each in arguments]
+    )
     pairs = tuple([pair[:2] for pair in guard.pairs])
     bounds = [bound for pair in guard.pairs for bound in pair[2:]]
     recognise = _recogniser_maker(names, kinds, pairs)(alike, *bounds)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import bngraph.torch as bt
 from bngraph.backends.libraries.pytorch import layer_library
+from bngraph.support import memo
 from bngraph.torch import collectives, layers, prepared, stock_calls
 from tests.backends.cuda import mock_cuda
 from tests.torch import models
@@ -38,6 +39,15 @@ def test_a_warm_call_plans_nothing(any_device):
     unwanted = ("sympy", "networkx", "dlpack", "bngraph.schedule", "bngraph.autodiff", "prover")
     assert any(name.startswith("bngraph.torch.eager") for name in entered)
     assert not [name for name in entered if any(part in name for part in unwanted)]
+
+
+def test_a_full_cache_drops_only_its_oldest_shape(monkeypatch):
+    monkeypatch.setattr(memo, "_MOST_ENTRIES", 3)
+    forget_prepared_calls()
+    layer, kept = bt.BatchNorm1d(4), stock_calls.BATCH_NORM[True].prepared
+    for count in range(2, 6):
+        layer(torch.randn(count, 4))
+    assert [each.case.setting.forms["x"].shape[0] for each in kept.values()] == [3, 4, 5]
 
 
 def test_a_fused_block_launches_one_kernel_each_way(launches):

@@ -15,7 +15,7 @@ from bngraph.backends.cpu.plan import CpuKernel, CpuLaunch, CpuPlan, plan_cpu
 from bngraph.backends.cpu.slab import Variant
 from bngraph.backends.cpu.threads import launcher
 from bngraph.backends.interface import Library, Runner
-from bngraph.backends.libraries.host import HostLibrary, NumPyLibrary
+from bngraph.backends.libraries.host import NumPyLibrary
 from bngraph.backends.numpy_backend import NumpyRunner
 from bngraph.backends.supplying import on_slices
 from bngraph.errors import BackendError
@@ -27,7 +27,6 @@ _HUGE_PAGE_BYTES, _LINE_BYTES = 2 << 20, 64
 def cpu_runner(call: Call, library: Library, host: Host | None = None) -> Runner:
     if not all(map(all, call.lengths.values())):
         return NumpyRunner(call, library)  # with no elements there is nothing to compile
-    assert isinstance(library, HostLibrary)
     host = host or this_host()
     if not host.converts_float16 and any(s.dtype == "float16" for s in call.storage.values()):
         raise BackendError("this processor has no instructions for float16")
@@ -53,7 +52,7 @@ class _Step:
 class CpuRunner:
     """All kernels are compiled, and all memory is taken, before the first one runs."""
 
-    def __init__(self, plan: CpuPlan, library: HostLibrary) -> None:
+    def __init__(self, plan: CpuPlan, library: Library) -> None:
         self.plan, self.library = plan, library
         self.packed: dict[str, Storage] = {}
         call, tensors = plan.call, not isinstance(library, NumPyLibrary)

@@ -18,7 +18,6 @@ from tests.backends.cuda.skeletons import SKELETONS
 
 TARGETS = [(13, 90), (12, 80), (12, 90), (13, 80)]
 OTHER_TARGETS = [(12, 70), (13, 75), (13, 89), (13, 100), (13, 120)]
-CARDS = {80: DEVICES["a100"], 90: DEVICES["h100"]}
 DTYPES = ["float16", "float32", "bfloat16", "float64"]
 
 
@@ -38,14 +37,14 @@ def assert_no_spills(plans, major, arch):
 
 
 def plans_of(rule, options, shape, dtype, arch):
-    op = bg.compile(rule, **options)
+    op, device = bg.compile(rule, **options), DEVICES["a100" if arch < 90 else "h100"]
     forms = model_forms(op.trace, op.options, {rule.signature.first.name: shape}, dtype)
-    return plan_passes(Setting(op.trace, op.options, forms), partial(plan_call, device=CARDS[arch]))
+    return plan_passes(Setting(op.trace, op.options, forms), partial(plan_call, device=device))
 
 
 def with_targets(cases):
     """The compilers take turns, because every case with every compiler would take too long."""
-    return list(zip(cases, itertools.cycle(TARGETS)))
+    return list(zip(cases, itertools.cycle(TARGETS + OTHER_TARGETS)))
 
 
 @pytest.mark.sample(6)
@@ -81,7 +80,7 @@ def test_the_benchmarks_kernels(case):
 
 @pytest.mark.sample(4)
 @pytest.mark.parametrize(
-    ("case", "target"), with_targets(itertools.product(rules.__all__, DTYPES[1:])), ids=str
+    ("case", "target"), with_targets(itertools.product(rules.__all__, DTYPES)), ids=str
 )
 def test_every_shipped_rule(case, target):
     rule, dtype = getattr(rules, case[0]), case[1]
