@@ -49,11 +49,18 @@ class Packing:
         return struct.Struct(f"{len(self.pointers)}Q{len(self.numbers)}d")
 
 
-def divisor_words(divisor: int, bits: int) -> tuple[int, int]:
+def divisor_words(divisor: int) -> tuple[int, int]:
     """The multiplier and shift of Granlund and Montgomery's division by an invariant integer."""
     divisor = max(divisor, 1)
     shift = (divisor - 1).bit_length()
-    return (((1 << shift) - divisor) << bits) // divisor + 1, shift
+    return (((1 << shift) - divisor) << 32) // divisor + 1, shift
+
+
+def large_divisor_words(divisor: int, bits: int) -> tuple[int, int]:
+    """No extent has length 1, and one of length 0 divides nothing."""
+    divisor = max(divisor, 2)
+    shift = (divisor - 1).bit_length() - 1
+    return -(-(1 << bits + shift) // divisor), shift
 
 
 def element_kind(storage: Storage) -> Kind:
@@ -128,7 +135,7 @@ class Arguments:
         if ragged := self.launch.geometry.ragged:
             length = self._constant("bn::u64", "run_length", _run_length)
             vectors = self._constant("bn::u64", "run_vectors", _run_vectors)
-            by_run = self._constant("bn::Divisor", "by_run", _by_run)
+            by_run = self._constant("bn::LargeDivisor", "by_run", _by_run)
             body = [
                 "const Index number = at.walked / VECTOR;",
                 f"const Index runs = {by_run}.into(number);",
@@ -145,7 +152,7 @@ class Arguments:
                 count = f"at.{index}"
                 if at < len(jumps) - 1:
                     by = self._constant(
-                        "bn::Divisor", f"{index}{at}", partial(_by_inner, index, at)
+                        "bn::LargeDivisor", f"{index}{at}", partial(_by_inner, index, at)
                     )
                     count = f"{by}.into({count})"
                 if jumps[at] != 1:
@@ -227,7 +234,7 @@ def _size(axes: Sequence[str], plan: Plan, _: PlannedLaunch, power: int = 1) -> 
 
 
 def _divisor(divisor: int, launch: PlannedLaunch) -> bytes:
-    return _words(divisor_words(divisor, 64 if launch.geometry.wide_index else 32))
+    return _words(large_divisor_words(divisor, 64 if launch.geometry.wide_index else 32))
 
 
 def _words(values: Sequence[int]) -> bytes:
@@ -249,5 +256,5 @@ def _tiling_words(launch: PlannedLaunch) -> list[int]:
         *(folded_rows(shape, geometry.columns), team_bits),
         *tiling.layout,
         *(slab_stride, tiling.slabs // geometry.bands),
-        *(word for each in divisors for word in divisor_words(each, 32)),
+        *(word for each in divisors for word in divisor_words(each)),
     ]

@@ -130,12 +130,13 @@ BN_INLINE void fold_block(const Tile<Form>& tile, Totals (&own)[Form::LANES], To
       if (shuffles || entry < slots * rows) scratch[lane * lane_stride + entry] = total;
     });
   } else {
-    merge_in_warp<Sweep>(own[0], 1, min(rows, WARP));
     const unsigned row = threadIdx.x & (rows - 1);
     if (rows <= WARP) {
+      merge_in_warp<Sweep>(own[0], 1, rows);
       if (row == 0 && tile.has_cell(tile.slot)) deliver(tile.slot, own[0]);
       return;
     }
+    merge_in_warp<Sweep, 5>(own[0], 1, WARP);
     if (threadIdx.x < slots * rows && row % WARP == 0)
       scratch[row / WARP * slots + tile.slot] = own[0];
   }
@@ -172,7 +173,11 @@ BN_INLINE void fold_row(Tile<Form>& tile, Totals& total) {
   if (threadIdx.x % WARP == 0) scratch[threadIdx.x / WARP] = total;
   __syncthreads();
   total = scratch[tile.slot * warps + (threadIdx.x & (warps - 1))];
-  merge_in_warp<Sweep>(total, 1, warps);
+#pragma unroll
+  for (unsigned mask = 1; mask < WARP / 2; mask *= 2) {
+    merge_in_warp<Sweep>(total, mask, 2 * mask);
+    if (warps == 2 * mask) break;
+  }
 }
 
 // Leaves each cell's totals in shared memory, from the partials of the blocks that shared it.

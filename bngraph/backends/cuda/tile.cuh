@@ -11,7 +11,16 @@ struct Divisor {
   BN_INLINE unsigned into(unsigned n) const {
     return (__umulhi(n, unsigned(magic)) + n) >> unsigned(shift);
   }
-  BN_INLINE u64 into(u64 n) const { return (__umul64hi(n, magic) + n) >> unsigned(shift); }
+};
+
+// A divisor from 2 up has a multiplier that fits a word, which saves the addition.
+struct LargeDivisor {
+  u64 magic, shift;
+
+  BN_INLINE unsigned into(unsigned n) const {
+    return __umulhi(n, unsigned(magic)) >> unsigned(shift);
+  }
+  BN_INLINE u64 into(u64 n) const { return __umul64hi(n, magic) >> unsigned(shift); }
 };
 
 struct Tiling {

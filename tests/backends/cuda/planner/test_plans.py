@@ -10,6 +10,7 @@ import pytest
 import bngraph as bg
 from bngraph import rules
 from bngraph.backends.cuda import kernel_source as writing
+from bngraph.backends.cuda.arguments import large_divisor_words
 from bngraph.backends.cuda.kernel_source import kernel_source
 from bngraph.backends.cuda.planner import plan as planner
 from bngraph.backends.cuda.planner.device import DEVICES
@@ -182,3 +183,13 @@ def test_a_device_without_cooperative_launches_gets_no_barrier():
     device = replace(DEVICES["h100"], cooperative=False)
     for plan in plans(rules.batch_norm, (128, 56, 56, 64), device=device, **NHWC):
         assert [launch.phase for launch in plan.launches] == ["sweep", "merge", "sweep"]
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_division_by_an_extent_is_exact_up_to_the_largest_index(bits):
+    top = 2 ** (bits - 1) - 1
+    for divisor in [*range(2, 300), 3136, 2**30 - 1, 2**30, 2**30 + 1, top]:
+        magic, shift = large_divisor_words(divisor, bits)
+        assert magic < 2**bits
+        for dividend in 0, divisor - 1, divisor, top, top - top % divisor, top - top % divisor - 1:
+            assert dividend * magic >> bits >> shift == dividend // divisor
