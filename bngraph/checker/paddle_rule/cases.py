@@ -1,9 +1,11 @@
 """Calls of a composite rule on numbers, each with the gradients that it should give."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -20,6 +22,8 @@ from bngraph.graph.slicing import counted_axis
 _PROGRAMS = 8
 _MOST_OUTPUTS_IN_FULL = 4
 _SPANS = (None, (0.2, 0.9), (1.2, 2.5))
+# In "first" only the weights are static. A number is the first input's one dynamic dimension.
+CaseRoute: TypeAlias = Route | Literal["first"] | int
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +38,7 @@ class PaddleCase:
     # The forward's, under the rule's names.
     inputs: Mapping[str, Array]
     wanted: tuple[str, ...] = ()
-    # A number is the first input's one dynamic dimension.
-    route: Route | int = "eager"
+    route: CaseRoute = "eager"
     dtype: str = "float64"
 
     @property
@@ -45,7 +48,7 @@ class PaddleCase:
     def static(self, name: str) -> tuple[bool, ...]:
         value, first = self.setting.tensors[name], self.setting.dims
         dims = value.dims if value else ()
-        if self.route == "dynamic":
+        if self.route == "dynamic" or (self.route == "first" and name not in self.setting.weights):
             ones = [a for a, length in self.setting.pinned.items() if length == 1]
             hides_ones = name in self.setting.broadcasting or (ones and len(dims) == len(first))
             return tuple(not dim and not hides_ones for dim in dims)
@@ -132,6 +135,10 @@ def _draw(
         # An attribute is a C float. Its default, or a tiny epsilon, would hide a mistake with it.
         usual = source.nominal * (1 if has_ties else 0.875)
         chosen = float(np.float32(usual)) if abs(usual) > 0.01 else 0.25
+        low, high = setting.spans.get(name, (-math.inf, math.inf))
+        if not low < chosen < high:
+            step = 0.375 * min(high - low, 1 + min(abs(low), abs(high)) / 64)
+            chosen = float(np.float32(low + step if chosen <= low else high - step))
         return np.full(shape, reference.fixed_floats.get(name, chosen))
     if name in reference.untaken:
         return np.full(shape, source.nominal, float)

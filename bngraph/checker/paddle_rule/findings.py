@@ -12,6 +12,7 @@ from bngraph.checker.diagnosis.explanation import Explanation
 from bngraph.checker.paddle_rule.cases import PaddleCase
 from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.proving import Evidence
+from bngraph.checker.paddle_rule.settings import CallSetting
 from bngraph.checker.proof import Proof
 from bngraph.checker.report import Counterexample, OutputReport, Report, Verdict
 from bngraph.checker.samples import Recipe
@@ -31,6 +32,7 @@ _ROUTES = {
     "static": "shapes are static",
     "batch": "the batch size is dynamic",
     "dynamic": "shapes are dynamic",
+    "first": "only the first input is dynamic",
 }
 
 
@@ -127,8 +129,10 @@ class Findings:
         asked, faults = self._asked(pointer)
         refused = frozenset(i for i, fault in faults.items() if fault.is_refusal)
         clauses, limits = self.conditions.cover(refused, asked) if refused else [], []
-        if clauses and all(clause and set(clause) <= _LIMITS for clause in clauses):
-            # To refuse a rank, a dtype or a dynamic shape is a limit, and gives no wrong gradient.
+        floats = {f"{each} is {{}}" for each in self.match.operator.attributes.floats.values()}
+        is_limit = all(clause and set(clause) <= _LIMITS | floats for clause in clauses)
+        if clauses and is_limit and not any("as usual" in v for e in clauses for v in e.values()):
+            # To refuse a rank, a dtype, a float or a dynamic shape gives no wrong gradient.
             when = self._when(refused, asked)
             self.warnings[f"the rule {faults[min(refused)].kind} {when}"] = None
             limits = [f"not ({_phrase(clause)})" for clause in clauses]
@@ -160,6 +164,8 @@ class Findings:
                 conditions += [f"{axis} == {length}" for axis, length in lengths if length > 1]
             elif explored:
                 conditions += [f"{ours} != {value}" for ours, value in explored.items()]
+            elif aside := _aside(setting):
+                conditions.append(f"not ({' and '.join(aside)})")
             else:
                 obstacle = proof.obstacles[name]
         if obstacle:
@@ -248,6 +254,15 @@ class Findings:
         return Counterexample(
             output, case.shape, inputs, case.expected[pointer], actual, circumstance
         )
+
+
+def _aside(setting: CallSetting) -> list[str]:
+    """The intervals of floats that leave out the default, which a proof may do without."""
+    return [
+        f"{low:g} < {name} < {high:g}".removeprefix("-inf < ").removesuffix(" < inf")
+        for name, (low, high) in setting.spans.items()
+        if not low <= setting.reference.sources[name].nominal <= high
+    ]
 
 
 def _phrase(clause: Mapping[str, Sequence[SwitchValue]]) -> str:

@@ -1,10 +1,11 @@
-// Numbers that stand in for int64_t, float and double in a recorded rule. One that comes from a
-// size or a float attribute has an id, and whatever is done with it is told to Python.
+// Numbers that stand in for those of a recorded rule. One that comes from a size or a float
+// attribute has an id, and whatever is done with it is told to Python.
 #pragma once
 
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <limits>
 #include <map>
 #include <sstream>
@@ -74,19 +75,26 @@ const std::string& Ask(const char* operation, const Arguments&... arguments) {
 
 template <typename V>
 struct Number {
-  V plain = 0;
-  int id = 0;
+  // The compiler fills a variable that is never set with a pattern, which makes the id negative.
+  V plain;
+  int id;
 
-  constexpr Number() = default;
+  Number() = default;
   constexpr Number(const Number&) = default;
   // Not of a temporary, so that an assignment to a copy made by Arm does not compile.
   constexpr Number& operator=(const Number&) & = default;
   template <typename U, std::enable_if_t<std::is_arithmetic_v<U>, int> = 0>
-  constexpr Number(U value) : plain(value) {}
-  template <typename U, std::enable_if_t<std::is_floating_point_v<V> && sizeof(U), int> = 0>
-  constexpr Number(Number<U> other) : plain(other.plain), id(other.id) {}
-  template <typename U, std::enable_if_t<std::is_integral_v<V> && sizeof(U), long> = 0>
-  constexpr explicit Number(Number<U> other) : plain(U(other)) {}
+  constexpr Number(U value) : plain(value), id(0) {}
+  template <typename U>
+  constexpr Number(Number<U> other) : plain(other.plain), id(other.id) {
+    if (!id || std::is_floating_point_v<V>) return;
+    if (std::is_floating_point_v<U> || sizeof(V) < sizeof(int)) {
+      Ask("escape", other);
+      id = 0;
+    } else if (sizeof(V) < sizeof(U)) {
+      Ask("assume", "element counts fit in an int");
+    }
+  }
 
   constexpr operator V() const {
     if (id) Ask("escape", *this);
@@ -98,6 +106,7 @@ struct Number {
   template <typename U> Number& operator-=(U other) & { return *this = Number(*this - other); }
   template <typename U> Number& operator*=(U other) & { return *this = Number(*this * other); }
   template <typename U> Number& operator/=(U other) & { return *this = Number(*this / other); }
+  template <typename U> Number& operator%=(U other) & { return *this = Number(*this % other); }
   Number& operator++() & { return *this += 1; }
   Number& operator--() & { return *this -= 1; }
   Number operator++(int) & { return (*this += 1) - 1; }
@@ -114,20 +123,20 @@ template <typename V> constexpr V Plain(V value) { return value; }
 template <typename V> constexpr V Plain(Number<V> number) { return number.plain; }
 template <typename V> constexpr int Id(V) { return 0; }
 template <typename V> constexpr int Id(Number<V> number) { return number.id; }
-template <typename V>
-using Followed = Number<std::conditional_t<std::is_integral_v<V>, long, V>>;
 
 #define ARITHMETIC(sign, name)                                                      \
   template <typename A, typename B, typename = IfFollowed<A, B>>                    \
   constexpr auto operator sign(A a, B b) {                                          \
     using V = decltype(Plain(a) sign Plain(b));                                     \
-    Followed<V> result = Plain(a) sign Plain(b);                                    \
+    Number<V> result = Plain(a) sign Plain(b);                                      \
     if (Id(a) || Id(b)) {                                                           \
-      result.id = atoi(Ask("arithmetic", name, std::is_integral_v<V>, a, b).c_str()); \
+      const int kind = std::is_integral_v<V> + std::is_unsigned_v<V>;               \
+      result.id = atoi(Ask("arithmetic", name, kind, a, b).c_str());                \
     }                                                                               \
     return result;                                                                  \
   }
 ARITHMETIC(+, "add") ARITHMETIC(-, "sub") ARITHMETIC(*, "mul") ARITHMETIC(/, "div")
+ARITHMETIC(%, "rem")
 
 #define COMPARISON(sign, name)                                   \
   template <typename A, typename B, typename = IfFollowed<A, B>> \
@@ -137,6 +146,38 @@ ARITHMETIC(+, "add") ARITHMETIC(-, "sub") ARITHMETIC(*, "mul") ARITHMETIC(/, "di
   }
 COMPARISON(<, "lt") COMPARISON(<=, "le") COMPARISON(>, "gt") COMPARISON(>=, "ge")
 COMPARISON(==, "eq") COMPARISON(!=, "ne")
+
+// These replace the library's, which need plain numbers or two of one type.
+namespace followed {
+template <typename A, typename B>
+constexpr auto max(const A& a, const B& b) {
+  if constexpr (std::is_same_v<A, B>) return a < b ? b : a;
+  else return max<decltype(a + b), decltype(a + b)>(a, b);
+}
+
+template <typename A, typename B>
+constexpr auto min(const A& a, const B& b) {
+  if constexpr (std::is_same_v<A, B>) return b < a ? b : a;
+  else return min<decltype(a + b), decltype(a + b)>(a, b);
+}
+
+template <typename V> constexpr V abs(V value) { return value < 0 ? V(-value) : value; }
+template <typename V> bool isinf(V value) { return value == HUGE_VAL || value == -HUGE_VAL; }
+
+template <typename V>
+auto sqrt(V value) {
+  Number<decltype(std::sqrt(Plain(value)))> root = std::sqrt(Plain(value));
+  if (Id(value)) root.id = atoi(Ask("arithmetic", "sqrt", 0, value).c_str());
+  return root;
+}
+
+template <typename Iterator, typename V, typename Combine = std::plus<>>
+auto accumulate(Iterator first, Iterator last, V start, Combine combine = {}) {
+  std::conditional_t<std::is_arithmetic_v<V>, Number<V>, V> total = start;
+  for (; first != last; ++first) total = combine(total, *first);
+  return total;
+}
+}  // namespace followed
 
 // `c ? -1 : size` would be ambiguous, so it is compiled as `c ? Arm() = -1 : Arm() = size`.
 struct Arm {

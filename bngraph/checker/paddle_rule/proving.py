@@ -1,7 +1,7 @@
 """Records a rule in every setting, follows its branches, and proves what was recorded."""
 
 import itertools
-import re
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from bngraph.checker.paddle_rule.cases import PaddleCase, draw_case, subsets
-from bngraph.checker.paddle_rule.library import Route
+from bngraph.checker.paddle_rule.cases import CaseRoute, PaddleCase, draw_case, subsets
 from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.recording import HANGS, Recorder, RuleRecording
+from bngraph.checker.paddle_rule.scalars import CallPath
 from bngraph.checker.paddle_rule.settings import UNSET, CallSetting
-from bngraph.checker.paddle_rule.source import CppFunction, code_only
 from bngraph.checker.paddle_rule.tensors import HALVES, Recorded, UnknownError
 from bngraph.checker.paddle_rule.worker import WorkerOutcome
 from bngraph.checker.proof import OPEN, Proof, prove_path
@@ -24,12 +23,7 @@ from bngraph.graph.evaluation import Array
 from bngraph.graph.node import input_node, walk
 
 _TIE_SAMPLES = 3
-# What can make two calls with the same arguments differ, or tell the recorder from Paddle.
-_UNSEEN = re.compile(
-    r"\b(s?rand\w*|[dlm]rand48|mt19937\w*|getenv|time|clock|chrono|fopen|i?fstream|thread_local"
-    r"|extern|asm|reinterpret_cast|memcpy|memcmp|union|sizeof|typeid|is_\w+(?=\s*<\s*(T|decltype)\b)"
-    r"|is_same\w*|static(?=\s+(?!const)[\w:<>]+\s+\w+\s*[=;{]))\b"
-)
+_MOST_WAYS = 600
 
 
 @dataclass
@@ -47,14 +41,6 @@ class Evidence:
     obstacle: str = ""
     conditions: dict[str, None] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
-
-
-def unseen_input(function: CppFunction) -> str:
-    if re.search(r"^\s*#\s*if", function.text, re.MULTILINE):
-        return "it has a preprocessor condition, of which one side is not compiled"
-    # What a macro stands for is code too.
-    found = _UNSEEN.search(code_only(re.sub(r"#\s*define\b", "", function.text)))
-    return f"it uses `{found[1]}`, whose effect is not followed" if found else ""
 
 
 class Explorer:
@@ -91,37 +77,44 @@ class Explorer:
                     return self.evidence
         return self.evidence
 
-    def _variants(self, setting: CallSetting) -> Iterator[tuple[Route | int, str]]:
+    def _variants(self, setting: CallSetting) -> Iterator[tuple[CaseRoute, str]]:
         rank = len(setting.dims)
-        is_dynamic = self.is_pir and rank > 0
-        usual: list[Route | int] = ["static", "dynamic"] if is_dynamic else ["static"]
-        partly: list[Route | int] = ["batch", *range(1, rank * (not setting.absent))]
-        for route in usual + partly * (is_dynamic and rank > 1):
-            yield route, self.dtypes[0]
-        for dtype in () if setting.absent else self.dtypes[1:]:
-            yield from ((route, dtype) for route in usual)
+        usual: list[CaseRoute] = ["static"]
+        partly: list[CaseRoute] = []
+        if self.is_pir and rank:
+            usual.append("dynamic")
+            partly += ["batch", *range(1, rank * (not setting.absent))] if rank > 1 else []
+            partly += ["first"] if setting.weights.difference(setting.absent) else []
+        yield from ((route, self.dtypes[0]) for route in usual + partly)
+        for dtype in self.dtypes[1:]:
+            yield from ((route, dtype) for route in usual[: 1 if setting.absent else None])
 
     def _follow(self, case: PaddleCase, seen: set[object]) -> None:
         """Records a case, and then those in which one of its tests comes out otherwise."""
         setting, before = case.setting, len(self.evidence.cases)
         path = self._record(case).path
+        if len(seen) > _MOST_WAYS:
+            self.evidence.obstacle = f"its tests make more than {_MOST_WAYS} ways through it"
+            return
         proofs = (self.evidence.proofs.get((before, pointer)) for pointer in case.expected)
         is_open = any(each and each.obstacles for each in proofs)
         for seed in range(_TIE_SAMPLES * (is_open and case.dtype == self.dtypes[0])):
             self._record(
                 replace(draw_case(setting, True, seed), route=case.route, dtype=case.dtype)
             )
-        others = [setting.with_one(axis) for axis in path.ones]
-        others += [setting.with_float(*each) for each in path.floats]
+        own, others = _other_ways(case, path)
+        if own is not setting:
+            cases = self.evidence.cases
+            cases[before:] = [replace(each, setting=own) for each in cases[before:]]
+        seen.add(_way(own))
         for other in others:
-            key = frozenset([*other.pinned.items(), *other.reference.fixed_floats.items()])
-            if key not in seen and other.reference.allows(other.sizes):
-                seen.add(key)
+            if _way(other) not in seen and other.reference.allows(other.sizes):
+                seen.add(_way(other))
                 self._follow(replace(draw_case(other), route=case.route, dtype=case.dtype), seen)
 
     def _record(self, case: PaddleCase) -> RuleRecording:
         evidence, outputs = self.evidence, self.match.operator.entry.outputs
-        recording, requests = RuleRecording(case), list(subsets([*case.expected]))
+        recording, requests = RuleRecording(case, self.is_pir), list(subsets([*case.expected]))
         flags = [[name in wanted for name in outputs] for wanted in requests]
         for wanted, results in zip(requests, self.recorder.calls(recording, flags), strict=True):
             index = len(evidence.cases)
@@ -134,13 +127,18 @@ class Explorer:
             evidence.outcomes.append([np.asarray(e.array, float) if e else None for e in results])
             for pointer, result in zip(outputs, results, strict=True):
                 if result and pointer in wanted:
-                    if result.dtype != case.dtype:
+                    tensor = self.match.operator.tensor_of(case.setting.gradients[pointer][0])
+                    if result.dtype != (case.dtype_of(tensor) if tensor else case.dtype):
                         evidence.wrong_dtypes.add((index, pointer))
                     if _differs(result.array, case.expected[pointer]):
                         self._lost.add(pointer)
                     if not case.has_ties:
                         proof = self._prove(case, pointer, result, recording.path.doubt)
                         evidence.proofs[index, pointer] = proof
+        evidence.conditions |= recording.path.conditions
+        if recording.path.has_rounded_constant and case.dtype == "float64":
+            warning = "a constant is a C `float`, and is taken for the number that it rounds"
+            evidence.warnings[warning] = None
         if recording.primitives.half_sums:
             warning = "in float16 or bfloat16, the rule rounds a sum to that dtype"
             evidence.warnings[f"{warning}: widen it with ConvertToMT"] = None
@@ -159,12 +157,36 @@ class Explorer:
             proof = self._proofs[key] = _proof(
                 setting, name, result.value, dims, pointer in self._lost
             )
-            # At one value of a float, an obstacle only makes a condition.
-            if proof.obstacles and len(setting.floats) == len(
-                self.match.operator.attributes.floats
-            ):
+            # At some values of a float, an obstacle only makes a condition.
+            is_whole = len(setting.floats) == len(self.match.operator.attributes.floats)
+            if proof.obstacles and is_whole and not setting.spans:
                 self._lost.add(pointer)
         return self._proofs[key]
+
+
+def _way(setting: CallSetting) -> object:
+    fixed = setting.reference.fixed_floats
+    return frozenset([*setting.pinned.items(), *fixed.items(), *setting.spans.items()])
+
+
+def _other_ways(case: PaddleCase, path: CallPath) -> tuple[CallSetting, list[CallSetting]]:
+    """The part of the setting that takes this path, and settings that cover the rest."""
+    own = setting = case.setting
+    others = [setting.with_one(axis) for axis in path.ones]
+    for name, value in path.floats:
+        low, high = setting.span(name)
+        is_unbounded = name not in setting.spans and name not in path.bounds
+        if low < value < high or is_unbounded or (math.isinf(value) and value in (low, high)):
+            others.append(setting.with_float(name, value))
+    for theirs, node in setting.floats.items():
+        (low, high), value = setting.span(node.attr), case.attributes[theirs]
+        inner = sorted(each for each in path.bounds.get(node.attr, ()) if low < each < high)
+        for below, above in itertools.pairwise([low, *inner, high] if inner else ()):
+            if isinstance(value, float) and below < value < above:
+                own = own.with_span(node.attr, below, above)
+            else:
+                others.append(setting.with_span(node.attr, below, above))
+    return own, others
 
 
 def _differs(actual: Array, expected: Array) -> bool:

@@ -6,8 +6,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <cassert>
+#include <cfloat>
+#include <climits>
+#include <cstdint>
+#include <cstring>
 #include <deque>
-#include <functional>
 #include <iostream>
 #include <numeric>
 #include <optional>
@@ -29,9 +34,18 @@ enum class DataType {
   UNDEFINED, BOOL, INT32, INT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64,
   UINT8, INT8, INT16, UINT16, COMPLEX64, COMPLEX128
 };
-enum class DataLayout { kNCHW, kNHWC, NCHW = kNCHW, NHWC = kNHWC };
+enum class DataLayout {
+  kNCHW, kNHWC, kNCDHW, kNDHWC, kAnyLayout,
+  NCHW = kNCHW, NHWC = kNHWC, NCDHW = kNCDHW, NDHWC = kNDHWC, ANY = kAnyLayout
+};
 struct Place {};
 struct LazyTensor {};
+
+// In a static graph, an attribute may be a tensor instead.
+inline bool AssumeNoTensor() {
+  Ask("assume", "no attribute is given as a tensor");
+  return false;
+}
 
 struct DDim {
   Longs extents;
@@ -50,6 +64,7 @@ struct IntArray {
   template <typename V>
   IntArray(const std::vector<V>& given) : items(given.begin(), given.end()) {}
   const Longs& GetData() const { return items; }
+  bool FromTensor() const { return AssumeNoTensor(); }
   size_t size() const { return items.size(); }
   Integer operator[](int i) const { return items.at(i); }
 };
@@ -59,6 +74,7 @@ struct Scalar {
   template <typename V, typename = std::enable_if_t<kNumber<V>>>
   Scalar(V value) : number(value) {}
   template <typename V> V to() const { return static_cast<V>(number); }
+  bool FromTensor() const { return AssumeNoTensor(); }
 };
 
 struct Tensor {
@@ -66,6 +82,8 @@ struct Tensor {
   DataType kind = DataType::UNDEFINED;
   DDim extents;
 
+  Tensor() = default;
+  Tensor(int id, DataType kind, DDim extents) : id(id), kind(kind), extents(extents) {}
   const DDim& dims() const { return extents; }
   Longs shape() const { return extents.extents; }
   DataType dtype() const { return kind; }
@@ -77,9 +95,17 @@ struct Tensor {
     for (Integer extent : extents.extents) count *= extent;
     return count;
   }
+  Integer size() const { return numel(); }
   Tensor sum(const IntArray& = {}, DataType = DataType::UNDEFINED, bool = false) const;
+  Tensor max(const IntArray& = {}, bool = false) const;
+  Tensor scale(const Scalar& = 1, const Scalar& = 0, bool = true) const;
   Tensor pow(const Scalar&) const;
+  Tensor pow(const Tensor&) const;
   Tensor expand(const IntArray&) const;
+  Tensor tile(const IntArray&) const;
+  Tensor abs() const;
+  Tensor exp() const;
+  Tensor log() const;
 };
 
 template <typename V>
@@ -105,7 +131,7 @@ struct Words {
   template <typename Type>
   Type Take() {
     if constexpr (std::is_same_v<Type, Tensor>) {
-      return Tensor{Take<int>(), DataType(Take<int>()), {Take<Longs>()}};
+      return Tensor{Take<int>(), DataType(Take<int>()), DDim{Take<Longs>()}};
     } else if constexpr (std::is_same_v<Type, Optional<Tensor>>) {
       const Tensor tensor = Take<Tensor>();
       return tensor.id ? Type(tensor) : Type();
@@ -147,7 +173,27 @@ inline Tensor Tensor::sum(const IntArray& axes, DataType dtype, bool keep) const
 }
 inline Tensor Tensor::pow(const Scalar& exponent) const { return Record("pow", *this, exponent); }
 inline Tensor Tensor::expand(const IntArray& to) const { return Record("expand", *this, to); }
-inline Tensor Like(const Tensor& x, const Scalar& y) { return Record("full", Longs{}, y, x.kind); }
+inline Tensor Tensor::max(const IntArray& axes, bool keep) const {
+  return Record("max", *this, axes, keep);
+}
+inline Tensor Tensor::scale(const Scalar& factor, const Scalar& bias, bool after) const {
+  return Record("scale", *this, factor, bias, after);
+}
+inline Tensor Tensor::pow(const Tensor& y) const { return Record("elementwise_pow", *this, y); }
+inline Tensor Tensor::tile(const IntArray& times) const { return Record("tile", *this, times); }
+inline Tensor Tensor::abs() const { return Record("abs", *this); }
+inline Tensor Tensor::exp() const { return Record("exp", *this); }
+inline Tensor Tensor::log() const { return Record("log", *this); }
+
+// Paddle makes the number a tensor of the other operand's declared shape.
+inline Tensor Like(const Tensor& x, const Scalar& y) {
+  for (const Integer& extent : x.extents.extents) {
+    if (extent.plain < 0) {
+      throw std::runtime_error("in `+`, `-` or `/` of a tensor and a number (use full_scalar)");
+    }
+  }
+  return Record("full", Longs{}, y, x.kind);
+}
 
 #define OPERATOR(sign, name) \
   inline Tensor operator sign(const Tensor& x, const Tensor& y) { return Record(name, x, y); }
@@ -166,6 +212,7 @@ inline Tensor operator~(const Tensor& x) { return Record("bitwise_not", x); }
 
 struct Log {
   template <typename V> const Log& operator<<(const V&) const { return *this; }
+  const Log& operator<<(std::ostream& (*)(std::ostream&)) const { return *this; }
 };
 
 template <typename... Rest>
@@ -214,6 +261,14 @@ std::vector<V> vectorize(const DDim& dims) {
   return std::vector<V>(dims.extents.begin(), dims.extents.end());
 }
 inline DDim make_ddim(const recorder::IntArray& extents) { return {extents.items}; }
+inline recorder::Integer product(const DDim& dims) {
+  return recorder::Tensor(0, {}, dims).numel();
+}
+inline DDim slice_ddim(const DDim& dims, int begin, int end) {
+  DDim part;
+  for (int i = begin; i < end; ++i) part.extents.push_back(dims[i]);
+  return part;
+}
 inline DataLayout StringToDataLayout(const std::string& name) {
   if (name != "NCHW" && name != "NHWC") throw recorder::Failure("unknown data layout");
   return name == "NCHW" ? DataLayout::kNCHW : DataLayout::kNHWC;
@@ -223,7 +278,7 @@ namespace errors {
 #define ERROR_KIND(name) \
   template <typename... Parts> auto name(const Parts&... parts) { return recorder::Failure(parts...); }
 ERROR_KIND(InvalidArgument) ERROR_KIND(OutOfRange) ERROR_KIND(PreconditionNotMet)
-ERROR_KIND(Unimplemented)
+ERROR_KIND(Unimplemented) ERROR_KIND(NotFound) ERROR_KIND(Unavailable) ERROR_KIND(Fatal)
 }  // namespace errors
 }  // namespace common
 
@@ -234,19 +289,39 @@ using CPUPlace = Place;
 namespace dtype {
 template <typename T> struct MPTypeTrait { using Type = T; };
 }
+
+namespace funcs {
+inline DDim BroadcastTwoDims(const DDim& x, const DDim& y) {
+  DDim whole = x.size() < y.size() ? y : x;
+  const DDim& part = x.size() < y.size() ? x : y;
+  for (int i = 0, at = whole.size() - part.size(); i < part.size(); ++i, ++at) {
+    if (part[i].plain < 0 || whole[at].plain < 0) recorder::Ask("lacks", "BroadcastTwoDims");
+    if (whole[at] == 1) whole[at] = part[i];
+    if (part[i] != 1 && part[i] != whole[at]) throw recorder::Failure("shapes do not broadcast");
+  }
+  return whole;
+}
+}  // namespace funcs
 }  // namespace phi
 
 namespace paddle {
 using recorder::DataType, recorder::Tensor;
 template <typename V> using optional = recorder::Optional<V>;
 namespace experimental = phi;
+namespace platform = phi;
+constexpr std::nullopt_t none = std::nullopt;
 }  // namespace paddle
 
 #define VLOG(level) recorder::Log()
+#define LOG(level) recorder::Log()
 #define UNUSED
+#define LIKELY(holds) (holds)
+#define UNLIKELY(holds) (holds)
 #define PD_THROW(...) throw recorder::Failure(__VA_ARGS__)
 #define PADDLE_THROW PD_THROW
 #define PADDLE_ENFORCE(holds, ...) do { if (!(holds)) PD_THROW(__VA_ARGS__); } while (false)
+#define PD_CHECK PADDLE_ENFORCE
+#define PADDLE_ENFORCE_NOT_NULL(pointer, ...) PADDLE_ENFORCE(pointer, __VA_ARGS__)
 #define PADDLE_ENFORCE_EQ(a, b, ...) PADDLE_ENFORCE((a) == (b), __VA_ARGS__)
 #define PADDLE_ENFORCE_NE(a, b, ...) PADDLE_ENFORCE((a) != (b), __VA_ARGS__)
 #define PADDLE_ENFORCE_LT(a, b, ...) PADDLE_ENFORCE((a) < (b), __VA_ARGS__)
@@ -259,6 +334,14 @@ namespace experimental = phi;
 #define UNARY(op) PRIMITIVE(op, (const Tensor& x), x)
 #define BINARY(op) PRIMITIVE(op, (const Tensor& x, const Tensor& y), x, y)
 
+// One that is not recorded still compiles, since it may lie on a way that no call takes.
+#define LACKING(Result, op)                          \
+  template <typename T, typename... Arguments>       \
+  Result op(const Arguments&...) {                   \
+    recorder::Ask("lacks", #op);                     \
+    return {};                                       \
+  }
+
 namespace rules {
 using recorder::DataLayout, recorder::DataType, recorder::DDim, recorder::IntArray;
 using recorder::LazyTensor, recorder::Place, recorder::Scalar, recorder::Tensor;
@@ -267,7 +350,14 @@ using recorder::LazyTensor, recorder::Place, recorder::Scalar, recorder::Tensor;
 namespace rules::pir {
 // The including file lists these from the table of primitives.
 ELEMENTWISE
-UNARY(assign) UNARY(shape64) BINARY(reduce_as)
+UNARY(assign) UNARY(shape64) UNARY(shape) UNARY(isnan) UNARY(isinf) UNARY(isfinite)
+BINARY(reduce_as)
+LACKING(std::vector<Tensor>, split) LACKING(std::vector<Tensor>, split_with_num)
+LACKING(Tensor, conj) LACKING(Tensor, real) LACKING(Tensor, imag) LACKING(Tensor, complex)
+LACKING(Tensor, as_real) LACKING(Tensor, as_complex) LACKING(Tensor, matmul)
+PRIMITIVE(tile, (const Tensor& x, const IntArray& times), x, times)
+PRIMITIVE(cumprod, (const Tensor& x, int axis, bool exclusive = false, bool reverse = false),
+          x, axis, exclusive, reverse)
 PRIMITIVE(cast, (const Tensor& x, DataType dtype), x, dtype)
 PRIMITIVE(pow, (const Tensor& x, const Scalar& exponent), x, exponent)
 PRIMITIVE(round, (const Tensor& x, int decimals), x, decimals)
@@ -276,7 +366,7 @@ PRIMITIVE(expand, (const Tensor& x, const IntArray& shape), x, shape)
 PRIMITIVE(reshape, (const Tensor& x, const IntArray& shape), x, shape)
 PRIMITIVE(squeeze, (const Tensor& x, const IntArray& axes = {}), x, axes)
 PRIMITIVE(unsqueeze, (const Tensor& x, const IntArray& axes = {}), x, axes)
-PRIMITIVE(transpose, (const Tensor& x, const std::vector<int>& order), x, order)
+PRIMITIVE(transpose, (const Tensor& x, const IntArray& order), x, order)
 PRIMITIVE(concat, (const std::vector<Tensor>& parts, const Scalar& axis = 0), parts, axis)
 PRIMITIVE(max, (const Tensor& x, const IntArray& axes = {}, bool keep = false), x, axes, keep)
 PRIMITIVE(min, (const Tensor& x, const IntArray& axes = {}, bool keep = false), x, axes, keep)
@@ -285,7 +375,9 @@ PRIMITIVE(sum,
           (const Tensor& x, const IntArray& axes = {}, DataType dtype = DataType::UNDEFINED,
            bool keep = false),
           x, axes, dtype, keep)
-PRIMITIVE(cumsum, (const Tensor& x, const Scalar& axis, bool flat, bool exclusive, bool reverse),
+PRIMITIVE(cumsum,
+          (const Tensor& x, const Scalar& axis = -1, bool flat = false, bool exclusive = false,
+           bool reverse = false),
           x, axis, flat, exclusive, reverse)
 PRIMITIVE(scale,
           (const Tensor& x, const Scalar& factor = 1, const Scalar& bias = 0, bool after = true),
@@ -316,9 +408,11 @@ void by_pass(const Tensor& value, Tensor* out) {
 }
 
 namespace backend {
-ELEMENTWISE
-using pir::cumsum, pir::expand, pir::full, pir::reshape, pir::round, pir::scale, pir::sum;
-BINARY(expand) BINARY(reshape)
+using namespace rules::pir;
+using pir::expand, pir::reshape, pir::scale, pir::tile;
+BINARY(expand) BINARY(reshape) BINARY(tile)
+PRIMITIVE(scale, (const Tensor& x, const Tensor& factor, const Scalar& bias = 0, bool after = true),
+          x, factor, bias, after)
 template <typename T>
 Tensor full_with_tensor(const Tensor& shape, const Scalar& value,
                         DataType dtype = DataType::FLOAT32, Place = {}) {
@@ -326,6 +420,10 @@ Tensor full_with_tensor(const Tensor& shape, const Scalar& value,
 }
 }  // namespace backend
 }  // namespace rules::pir
+
+namespace rules::prim {
+using namespace pir;
+}
 
 #define int64_t recorder::Integer
 #define float recorder::Single

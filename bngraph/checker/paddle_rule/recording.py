@@ -1,5 +1,6 @@
 """Builds a rule against recorder.h, runs it, and answers its requests."""
 
+import itertools
 import json
 import re
 import signal
@@ -12,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from bngraph.checker.paddle_rule.cases import PaddleCase
+from bngraph.checker.paddle_rule.instrumenting import with_arms, with_numbers
 from bngraph.checker.paddle_rule.library import AttributeValue, compiler_errors
 from bngraph.checker.paddle_rule.scalars import CallPath, Quantity
-from bngraph.checker.paddle_rule.source import CppFunction, code_only
+from bngraph.checker.paddle_rule.source import CppFunction
 from bngraph.checker.paddle_rule.tensors import (
     DTYPES,
     ELEMENTWISE,
@@ -31,17 +33,28 @@ from bngraph.support.cpp import cpp_compiler
 _SECONDS_PER_CALL = 30
 HANGS = f"does not finish in {_SECONDS_PER_CALL} s"
 _HERE = Path(__file__).parent
+# No id is used twice, so that what a rule keeps from an earlier call is known for that.
+_IDS = itertools.count(1)
 
 
 def build_recorder(functions: Sequence[CppFunction], folder: Path) -> Path:
     """One program, whose argument is the number of the function to serve."""
+    texts = [with_arms(each.text) for each in functions]
+    try:
+        return _build(functions, list(map(with_numbers, texts)), folder)
+    except UnknownError:
+        # Some code needs a real `int`. A size that reaches one stops the proof.
+        return _build(functions, texts, folder)
+
+
+def _build(functions: Sequence[CppFunction], texts: Sequence[str], folder: Path) -> Path:
     compiler, program = cpp_compiler("checking a Paddle rule"), folder / "recorder"
     arities = {name: PRIMITIVES[op].arity for name, op in ELEMENTWISE.items()}
     listed = " ".join(f"{'UNARY' if n == 1 else 'BINARY'}({name})" for name, n in arities.items())
-    helpers = _with_arms((_HERE / "helpers.h").read_text())
+    helpers = with_arms((_HERE / "helpers.h").read_text())
     lines, calls = [f"#define ELEMENTWISE {listed}", '#include "recorder.h"', helpers], []
     for number, function in enumerate(functions):
-        lines += [f"namespace rules::pir::own{number} {{", _with_arms(function.text), "}"]
+        lines += [f"namespace rules::pir::own{number} {{", texts[number], "}"]
         rule = f"rules::pir::own{number}::{function.name}<rules::LazyTensor>"
         calls.append(f"if (atoi(words[1]) == {number}) Serve(&{rule}, {_SECONDS_PER_CALL});")
     text = "\n".join(
@@ -54,8 +67,12 @@ def build_recorder(functions: Sequence[CppFunction], folder: Path) -> Path:
         program.chmod(0o700)
         return program
     flags = ("-std=c++17", "-w", "-Wno-narrowing", "-D_GLIBCXX_ASSERTIONS", f"-I{_HERE}")
-    command = [*compiler, *flags, "-o", str(program), "-xc++", "-"]
-    built = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    # Before version 12, g++ cannot mark the variables that are never set.
+    for marking in (["-ftrivial-auto-var-init=pattern"], []):
+        command = [*compiler, *flags, *marking, "-o", str(program), "-xc++", "-"]
+        built = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+        if b"trivial-auto-var-init" not in built.stderr:
+            break
     if built.returncode:
         error = compiler_errors(built.stderr.decode(errors="replace"))[0]
         raise UnknownError(f"this code ({error})")
@@ -63,26 +80,15 @@ def build_recorder(functions: Sequence[CppFunction], folder: Path) -> Path:
     return program
 
 
-def _with_arms(text: str) -> str:
-    """Puts `Arm() =` before both results of each conditional expression."""
-    places, unclosed = [], 0
-    for mark in re.finditer(r"::|[?:]", code_only(text)):
-        if mark[0] == "?" or (mark[0] == ":" and unclosed):
-            unclosed += 1 if mark[0] == "?" else -1
-            places.append(mark.end())
-    parts = (text[start:end] for start, end in zip([0, *places], [*places, None], strict=True))
-    return " recorder::Arm() =".join(parts)
-
-
 class RuleRecording:
     """The tensors and numbers of the calls that share one case's arguments."""
 
-    def __init__(self, case: PaddleCase) -> None:
+    def __init__(self, case: PaddleCase, is_pir: bool) -> None:
         setting = case.setting
         self.path = CallPath(setting.sizes, {a: n for a, n in setting.pinned.items() if n > 1})
         order = tuple(dict.fromkeys([*flat(setting.dims), *setting.sizes]))
-        self.primitives = Primitives(self.path, case.dtype, order)
-        self._held: list[Recorded | Node | None] = [None]
+        self.primitives = Primitives(self.path, case.dtype, order, is_pir)
+        self._held: dict[int, Recorded | Node] = {}
         self.arguments = [self._argument(case, name) for name in setting.order]
 
     def _argument(self, case: PaddleCase, name: str) -> str:
@@ -97,8 +103,8 @@ class RuleRecording:
         return self._tensor_text(Recorded(array, case.dtype_of(name), case.static(name), value))
 
     def _hold(self, item: Recorded | Node) -> int:
-        self._held.append(item)
-        return len(self._held) - 1
+        self._held[number := next(_IDS)] = item
+        return number
 
     def _tensor_text(self, tensor: Recorded) -> str:
         words = [self._hold(tensor), DTYPES.index(tensor.dtype), tensor.array.ndim]
@@ -117,23 +123,28 @@ class RuleRecording:
             return list(map(self._read, item))
         if not isinstance(item, dict):
             return item if isinstance(item, str) else self.path.literal(item)
-        if (held := self._held[item["id"]]) is None:
-            raise ValueError("an operation reads a tensor that was never set")
+        if item["id"] <= 0:
+            kind = "number" if "value" in item else "tensor"
+            raise ValueError(f"it reads a {kind} that was never set")
+        if (held := self._held.get(item["id"])) is None:
+            if "value" not in item:
+                raise UnknownError("a tensor that is kept from an earlier call")
+            self.path.stop("it keeps a number from an earlier call")
+            return self.path.literal(item["value"])
         return Quantity(item["value"], held) if isinstance(held, Node) else held
 
     def answer(self, operation: str, arguments: list[Any]) -> str:
         operands = self._read(arguments)
-        if operation in ("arithmetic", "compare", "escape"):
+        if operation == "lacks":
+            raise UnknownError(operands[0])
+        if operation in ("arithmetic", "compare", "escape", "assume"):
             result = getattr(self.path, operation)(*operands)
             return str(self._hold(result)) if result else ""
         with np.errstate(all="ignore"):
             return self._tensor_text(self.primitives.named(operation)(*operands))
 
     def results(self, ids: Sequence[int]) -> list[Recorded | None]:
-        return [
-            each if isinstance(each, Recorded) else None
-            for each in map(self._held.__getitem__, ids)
-        ]
+        return [self._read({"id": each}) if each else None for each in ids]
 
 
 def _attribute_text(value: AttributeValue) -> str:
@@ -170,6 +181,13 @@ class Recorder:
             yield self._converse(recording, " ".join([is_new, *recording.arguments, *flags]))
 
     def _converse(self, recording: RuleRecording, reply: str) -> list[Recorded | None] | str:
+        try:
+            return self._serve(recording, reply)
+        except UnknownError:
+            self.close()
+            raise
+
+    def _serve(self, recording: RuleRecording, reply: str) -> list[Recorded | None] | str:
         failure = ""
         while line := self._exchange(reply):
             operation, *arguments = json.loads(line)
@@ -187,9 +205,7 @@ class Recorder:
                 has_shapes = re.search(r"\d\W*[,)]|\bunknown", str(error))
                 cause = "the shapes do not fit" if has_shapes else str(error)
                 reply, failure = "stop", f"fails in {operation} ({cause})"
-            except UnknownError:
-                self.close()
-                raise
+                failure = cause.removeprefix("it ") if "never set" in cause else failure
         status = self._process.wait()
         self.close()
         if status == -signal.SIGALRM:

@@ -3,7 +3,10 @@
 import math
 import operator
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import NamedTuple
+
+import numpy as np
 
 from bngraph.frontends.axes import Sizes, constant
 from bngraph.graph.formulas import formula
@@ -29,6 +32,10 @@ class CallPath:
     # The axes at whose length 1, and the floats at which values, a test comes out otherwise.
     ones: dict[str, None] = field(default_factory=dict)
     floats: dict[tuple[str, float], None] = field(default_factory=dict)
+    # For each float, the values on whose two sides a test comes out differently.
+    bounds: dict[str, set[float]] = field(default_factory=dict)
+    conditions: dict[str, None] = field(default_factory=dict)
+    has_rounded_constant: bool = False
 
     def stop(self, reason: str) -> None:
         self.doubt = self.doubt or reason
@@ -37,7 +44,14 @@ class CallPath:
         if math.isnan(value):
             self.stop("it has a constant that is NaN")
             return Quantity(value, ZERO)
-        return Quantity(value, const(value) if isinstance(value, int) else constant(value))
+        if isinstance(value, int):
+            return Quantity(value, const(value))
+        meant = _before_rounding(value)
+        self.has_rounded_constant |= meant != value
+        return Quantity(value, constant(meant))
+
+    def assume(self, condition: str) -> None:
+        self.conditions[condition] = None
 
     def extent(self, axes: frozenset[str]) -> Node:
         is_known = axes <= self.pinned.keys()
@@ -60,11 +74,17 @@ class CallPath:
                     return self.extent(ours - theirs)
         return apply(op, left, right)
 
-    def arithmetic(self, op: str, is_integral: Quantity, left: Quantity, right: Quantity) -> Node:
-        result = self.combine(op, left.node, right.node)
-        if is_integral.value and op == "div" and result.op == "div":
+    def arithmetic(self, op: str, kind: Quantity, *operands: Quantity) -> Node:
+        """`kind` is 0 for floats, 1 for signed integers and 2 for unsigned ones."""
+        nodes = [each.node for each in operands]
+        if len(nodes) == 1:
+            return apply(op, *nodes)
+        result = self.combine("div" if op == "rem" else op, *nodes)
+        if kind.value and op in ("div", "rem") and not is_count(result):
             self.stop(f"it rounds {self._show(result)} to an integer")
-        return result
+        if kind.value == 2 and not is_count(result):
+            self.stop(f"{self._show(result)} is unsigned, and may wrap around")
+        return ZERO if op == "rem" else result
 
     def escape(self, number: Quantity) -> None:
         self.stop(f"{self._show(number.node)} becomes a plain C++ number, which is not followed")
@@ -81,8 +101,10 @@ class CallPath:
             mirrored = relation.translate(str.maketrans("lg", "gl"))
             return left.node.op != "input" and self._is_settled(mirrored, right, left)
         is_literal = right.node.op == "const" or math.isinf(right.value)
-        if left.node.op == "input" and is_literal and relation in ("eq", "ne"):
+        if left.node.op == "input" and is_literal:
             self.floats[left.node.attr, right.value] = None
+            if relation not in ("eq", "ne") and math.isfinite(right.value):
+                self.bounds.setdefault(left.node.attr, set()).add(right.value)
             return left.value != right.value
         if left.node.op != "size" or right.node.op != "const":
             return False
@@ -94,3 +116,25 @@ class CallPath:
 
     def _show(self, node: Node) -> str:
         return formula(node, {}, tuple(self.sizes))
+
+
+def is_count(node: Node) -> bool:
+    """Whether this is a whole number, from 0 up, at all sizes."""
+    if node.op in ("add", "mul"):
+        return all(map(is_count, node.args))
+    return node.op == "size" or (node.op == "const" and node.attr >= 0 and node.attr % 1 == 0)
+
+
+def _before_rounding(value: float) -> float:
+    """What a C `float` stands for: a short decimal or fraction, or a root such as sqrt(2 / pi)."""
+    is_short = math.frexp(value)[0] * 2**16 % 1 == 0
+    if not 1e-37 < abs(value) < 1e37 or is_short or float(np.float32(value)) != value:
+        return value
+    squares = (
+        Fraction(value**2 / math.pi**power).limit_denominator(16) * math.pi**power
+        for power in (0, 1, -1, 2, -2)
+    )
+    guesses = [float(f"{value:.4g}"), float(Fraction(value).limit_denominator(64))]
+    guesses += [math.copysign(math.sqrt(each), value) for each in squares if abs(value) < 10]
+    guesses.append(float(f"{value:.6g}"))
+    return next((each for each in guesses if math.isclose(each, value, rel_tol=2**-23)), value)

@@ -1,7 +1,8 @@
 """The ways in which an operator can be called, each with its arguments as nodes."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,6 +46,20 @@ class CallSetting:
     broadcasting: frozenset[str]
     # What sets it apart from the usual ones, as phrases with their values.
     facts: Mapping[str, str] = field(default_factory=dict)
+    # The tensors that may be static where the first input is dynamic.
+    weights: frozenset[str] = frozenset()
+    # The open interval in which each of the rule's floats lies, if a test has narrowed it.
+    spans: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    def span(self, name: str) -> tuple[float, float]:
+        is_epsilon = self.reference.sources[name].node in self.reference.epsilons
+        return self.spans.get(name, (0 if is_epsilon else -math.inf, math.inf))
+
+    def with_span(self, name: str, low: float, high: float) -> "CallSetting":
+        theirs = next(k for k, node in self.floats.items() if node.attr == name)
+        sides = [f"above {low:g}"] * (low > -math.inf) + [f"below {high:g}"] * (high < math.inf)
+        facts = {**self.facts, f"{theirs} is {{}}": " and ".join(sides)}
+        return replace(self, spans={**self.spans, name: (low, high)}, facts=facts)
 
     def with_one(self, axis: str) -> "CallSetting":
         """Where an axis has length 1, and so is gone from every node."""
@@ -73,11 +88,15 @@ class CallSetting:
             reference=replace(self.reference, fixed_floats=fixed),
             floats={k: node for k, node in self.floats.items() if k != theirs},
             attributes={**self.attributes, theirs: value},
+            spans={k: span for k, span in self.spans.items() if k != name},
             facts={**self.facts, f"{theirs} is {{}}": f"{value:g}"},
         )
 
 
-def call_settings(match: Match, options: Mapping[str, Any]) -> Iterator[CallSetting]:
+def call_settings(
+    match: Match, options: Mapping[str, Any], ranks: Collection[int] | None = None
+) -> Iterator[CallSetting]:
+    """With `ranks`, all that a proof at those needs. Without, fewer, which is enough for tests."""
     operator, layer = match.operator, match.operator.layer
     cotangents = [k for k, meaning in operator.meanings.items() if meaning.kind == "cotangent"]
     tensors = [*map(operator.tensor_of, layer.with_role("param")), *cotangents]
@@ -85,12 +104,13 @@ def call_settings(match: Match, options: Mapping[str, Any]) -> Iterator[CallSett
     counts = range(len(optional) + 1)
     absences = [each for count in counts for each in itertools.combinations(optional, count)]
     can_keep = any(each.name == "keepdim" for each in operator.entry.attributes)
-    for placement, mode in itertools.product(placements(operator), range(len(layer.settings))):
+    modes = range(len(layer.settings))
+    for placement, mode in itertools.product(placements(operator, ranks), modes):
         if any(options.get(name, value) != value for name, value in layer.settings[mode].items()):
             continue
         builder = _Builder(match, placement, mode)
         for stretched, keeps, absent in itertools.product(
-            builder.stretchings(), (False, True)[: 1 + can_keep], absences
+            builder.stretchings(ranks is not None), (False, True)[: 1 + can_keep], absences
         ):
             if builder.reference.allows(builder.sizes) and not set(cotangents) <= set(absent):
                 yield builder.setting(stretched, {"keepdim": keeps} if can_keep else {}, absent)
@@ -109,18 +129,20 @@ class _Builder:
         self.sizes = {axis: sizes[axis] for axis in self.reference.axes}
         self.dims = self._dims(self.signature.first.pattern)
 
-    def stretchings(self) -> Iterator[dict[str, Dims]]:
-        """Up to rank 2, each way to broadcast one input; and two against each other."""
+    def stretchings(self, is_for_proof: bool) -> Iterator[dict[str, Dims]]:
+        """Each way to broadcast one input, up to rank 2 or 3; and two against each other."""
         yield {}
         names = self.signature.broadcasting
         dims = self._dims(self.signature.inputs[names[0]].pattern) if names else ()
-        if len(names) < 2 or len(dims) > 2:
+        if len(names) < 2 or len(dims) > 2 + is_for_proof:
             return
         padded = itertools.product(*((dim, ()) for dim in dims))
         ways = dict.fromkeys(each[start:] for each in padded for start in range(len(dims) + 1))
         yield from ({name: way} for name in names for way in ways if way != dims)
         if len(dims) == 2:
-            yield {names[0]: (dims[0], ()), names[1]: (dims[1],)}
+            column, rows = (dims[0], ()), [(dims[1],), ((), dims[1])][: 1 + is_for_proof]
+            for first, second in (names[:2], names[1::-1])[: 1 + is_for_proof]:
+                yield from ({first: column, second: row} for row in rows)
 
     def _dims(self, pattern: Pattern) -> Dims:
         dims = spelled_dims(self.placement.layout.arrange(pattern), self.runs)
@@ -171,6 +193,13 @@ class _Builder:
             reference = replace(reference, simplified=dict)
         varied = {**attributes.setting(self.layer.settings[self.mode]), **self.placement.attributes}
         fixed = [*reference.fixed_sizes, *attributes.sizes]
+        inputs = {name: each.name for name, each in meanings.items() if each.kind == "input"}
+        statistics = {
+            name
+            for name, each in meanings.items()
+            if each.kind in ("value", "updated") and each.name not in self.layer.outputs
+        }
+        weights = frozenset(k for k, v in inputs.items() if v != next(iter(self.signature.inputs)))
         return CallSetting(
             reference,
             self.sizes,
@@ -187,13 +216,11 @@ class _Builder:
                 for pointer, name in operator.gradients.items()
                 if name and name not in missing
             },
-            frozenset(
-                name
-                for name, each in meanings.items()
-                if each.kind in ("value", "updated") and each.name not in self.layer.outputs
-            ),
+            # Paddle's batch norm takes its parameters in float32 too.
+            frozenset(statistics).union(weights if entry.name == "batch_norm_grad" else ()),
             frozenset(filter(None, map(operator.tensor_of, self.signature.broadcasting))),
             {f"{name} is {{}}": "broadcast" for name in stretched},
+            weights,
         )
 
     def _tensor(self, name: str, stretched: Mapping[str, Dims], keeps: bool) -> Value | None:

@@ -1,27 +1,37 @@
 """Finds one composite rule in a C++ file, which may be as large as Paddle's own header."""
 
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bngraph.checker.paddle_rule.declarations import (
+    CppDeclaration,
+    code_only,
+    conditional_spans,
+    declarations,
+    directives,
+    with_headers,
+)
 from bngraph.codegen.names import identifiers_in, listing
 from bngraph.errors import OptionError
 from bngraph.targets.paddle import read_text
 from bngraph.targets.paddle.schema.entry import Entry, Parameter
 
-_NOT_CODE = re.compile(
-    r"""
-    //(?:\\\n|[^\n])* | /\*.*?\*/            # comments
-    | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])'  # literals
-    | ^[ \t]*\#(?:\\\n|[^\n])*                # directives
-    """,
-    re.DOTALL | re.MULTILINE | re.VERBOSE,
+__all__ = ["CppFunction", "code_only", "find_function"]
+
+# The text is compiled inside another namespace, where these stand for Paddle's.
+_NAMESPACES = """\
+namespace common { using namespace ::common; }
+namespace phi { using namespace ::phi; }
+namespace paddle {
+using namespace ::paddle;
+namespace primitive { using namespace ::rules::pir; }
+namespace prim { using namespace ::rules::prim; }
+}"""
+_PROVIDED_ALIAS = re.compile(
+    r"using\s+(Tensor|IntArray|Scalar|DataType|DataLayout|DDim|Place)\s*=[\s\w:]*::\1"
 )
-_STRUCTURE = re.compile(r"\bnamespace\s*[\w:]*\s*\{|[{};]")
-_DECLARED = re.compile(r"(?:class|struct|enum|using)\s+(\w+)|(\w+)\s*[(=;{\[]")
-_KEPT_DIRECTIVE = re.compile(r"^[ \t]*#\s*define\b(?:\\\n|[^\n])*", re.MULTILINE)
 _TYPES = {
     r"vector<Tensor>": "Tensor[]",
     r"\bTensor\b": "Tensor",
@@ -42,27 +52,50 @@ class CppFunction:
     name: str
     text: str
     entry: Entry
-    # The parameters that its body mentions.
-    used: frozenset[str]
+    # Its body and the macros, without comments and literals.
+    body: str
     is_prim: bool
+    # The function and what it uses, and whether an `#if` has a say in any of that.
+    parts: Sequence[CppDeclaration]
+    is_conditional: bool
 
-
-@dataclass(frozen=True)
-class _Declaration:
-    name: str
-    code: str
-    # As it is written, after a directive that says where.
-    text: str
+    @property
+    def used(self) -> frozenset[str]:
+        return frozenset(identifiers_in(self.body))
 
 
 def find_function(path: Path, name: str | None) -> CppFunction:
-    text = read_text(path).replace("\r\n", "\n")
-    declarations = list(_declarations(path, text))
-    rules = {
-        each.name: each
-        for each in declarations
-        if re.match(r"template\b[^(]*\bvoid\b[^;]*\{", each.code)
-    }
+    own = read_text(path).replace("\r\n", "\n")
+    name, rule = _chosen(path, name, own)
+    text = _with_flags(with_headers(path, set()))
+    listed = list(declarations(text))
+    parts, spans = _needed(listed, name), list(conditional_spans(text))
+    scope = "".join(f"{each}::" for each in rule.namespaces)
+    macros = [each for each in listed if each.kind == "macro"]
+    lines = [
+        _NAMESPACES,
+        _without(text, [each for each in listed if each.kind != "macro" and each not in parts]),
+        *[f"using {scope}{name};"] * bool(scope),
+        *(f"#undef {macro}" for each in macros for macro in each.names),
+    ]
+    head, _, body = rule.code.partition("{")
+    system = {"prim", "primitive"} & set(rule.namespaces)
+    return CppFunction(
+        name,
+        "\n".join(lines),
+        _read_entry(name, head),
+        "\n".join([body, *(each.code for each in macros if each in parts)]),
+        "prim" in system if system else bool(re.search(r"paddle::prim\b", own)),
+        parts,
+        any(each.start < end and start < each.end for each in parts for start, end in spans),
+    )
+
+
+def _chosen(path: Path, name: str | None, text: str) -> tuple[str, CppDeclaration]:
+    rules: dict[str, list[CppDeclaration]] = {}
+    for each in declarations(text):
+        if each.kind == "function" and re.match(r"template\s*<\s*\w[^(]*\bvoid\b", each.code):
+            rules.setdefault(min(each.names), []).append(each)
     grads = [each for each in rules if each.endswith("_grad")] or list(rules)
     if name is None and len(grads) == 1:
         name = grads[0]
@@ -73,71 +106,62 @@ def find_function(path: Path, name: str | None) -> CppFunction:
             else f"needs a name, as in {path}:NAME"
         )
         raise OptionError(f"{path} {wanted}; its rules: {listing(grads[:8] or ['none'])}")
-    headers = {each: read_text(each).replace("\r\n", "\n") for each in _headers(path, text)}
-    helpers = [each for header in headers.items() for each in _declarations(*header)]
-    # What a header only declares, such as `set_output`, is Paddle's to define.
-    declarations[:0] = [each for each in helpers if not re.search(r"\)\s*;$", each.code)]
-    needed = _needed(declarations, name)
-    parts = [line for each in (*headers.values(), text) for line in _KEPT_DIRECTIVE.findall(each)]
-    parts += [each.text for each in declarations if each.name in needed]
-    head, _, body = rules[name].code.partition("{")
-    is_prim = bool(re.search(r"(namespace |paddle::)prim\b", text))
-    return CppFunction(
-        name, "\n".join(parts), _read_entry(name, head), frozenset(identifiers_in(body)), is_prim
+    if len({each.namespaces for each in rules[name]}) > 1:
+        raise OptionError(f"{path} defines {name} in several namespaces: rename all but one")
+    return name, rules[name][-1]
+
+
+def _with_flags(text: str) -> str:
+    """Paddle's flags become variables, which stop a proof."""
+    return re.sub(
+        r"^[ \t]*\w*DECLARE_(bool|int32|int64|double)\((\w+)\)",
+        lambda found: f"static {re.sub(r'[0-9]+', '', found[1])} FLAGS_{found[2]} = 0",
+        text,
+        flags=re.MULTILINE,
     )
 
 
-def code_only(text: str) -> str:
-    """With blanks for comments, literals and directives."""
-    return _NOT_CODE.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
+def _needed(listed: Sequence[CppDeclaration], name: str) -> list[CppDeclaration]:
+    """What is named, directly or not, and what takes effect without being named."""
+    defined = {name for each in listed if each.kind != "prototype" for name in each.names}
+    namespaces = {"std", "backend", *(part for each in listed for part in each.namespaces)}
+    macros = {name for each in listed if each.kind == "macro" for name in each.names}
+    mentioned, called, needed = {name}, {name}, list[CppDeclaration]()
+
+    def is_needed(each: CppDeclaration) -> bool:
+        if each.kind == "unnamed":
+            opened = re.match(r"using\s+namespace\b[\s\w:]*?(\w+)\s*;", each.code)
+            return not opened or opened[1] in namespaces
+        # What is only declared, such as `set_output`, is Paddle's to define.
+        if not each.names <= defined or _PROVIDED_ALIAS.match(each.code):
+            return False
+        # One of the file's own macros is expanded here, and may declare anything.
+        if each.kind != "macro" and each.names <= macros:
+            return True
+        # A parameter may have the name of another rule, as `scale_grad` does.
+        is_template = each.kind in ("function", "prototype") and each.code.startswith("template")
+        return not each.names.isdisjoint(called if is_template else mentioned)
+
+    while found := [each for each in listed if each not in needed and is_needed(each)]:
+        needed += found
+        for each in found:
+            mentioned |= identifiers_in(each.code)
+            called |= set(re.findall(r"(\w+)\s*[<(]", each.code))
+    return needed
 
 
-def _headers(path: Path, text: str) -> Iterator[Path]:
-    """The included files that lie beside this one, and the helpers of the checkout it is in."""
-    for name in re.findall(r'^[ \t]*#\s*include\s*"([^"]+)"', text, re.MULTILINE):
-        folders = path.resolve().parents if name.endswith("/decomp_utils.h") else [path.parent]
-        yield from [each / name for each in folders if (each / name).is_file()][:1]
-
-
-def _declarations(path: Path, text: str) -> Iterator[_Declaration]:
-    """Those outside any function or class, whatever their namespace."""
-    code, file = code_only(text), json.dumps(str(path), ensure_ascii=False)
-    start = depth = 0
-    for mark in _STRUCTURE.finditer(code):
-        if depth == 0 and mark[0] not in ("{", ";"):
-            start = mark.end()
-            continue
-        depth += mark[0].endswith("{") - (mark[0] == "}")
-        if depth == 0 and not (
-            mark[0] == "}" and re.match(r"\s*[;,)]", code[mark.end() : mark.end() + 80])
-        ):
-            own = code[start : mark.end()].lstrip()
-            if found := _DECLARED.search(re.sub(r"^template\s*<[^>]*>", "", own)):
-                begin = mark.end() - len(own)
-                line = text.count("\n", 0, begin) + 1
-                written = f"#line {line} {file}\n{text[begin : mark.end()]}"
-                yield _Declaration(found[1] or found[2], own, written)
-            start = mark.end()
-    if depth:
-        raise OptionError("the C++ file ends inside a pair of braces: it is incomplete")
-
-
-def _needed(declarations: list[_Declaration], name: str) -> set[str]:
-    needed = {name}
-    # A declaration comes before its uses. Aliases for Paddle's own types are provided already.
-    for each in reversed(declarations):
-        if each.name in needed:
-            needed |= identifiers_in(each.code)
-    return needed - {
-        "Tensor",
-        "IntArray",
-        "Scalar",
-        "DataType",
-        "DataLayout",
-        "namespace",
-        "paddle",
-        "phi",
-    }
+def _without(text: str, dropped: Sequence[CppDeclaration]) -> str:
+    """Every line keeps its number, and every directive its place."""
+    pieces, end = [], 0
+    for each in dropped:
+        own, done = text[each.start : each.end], 0
+        pieces.append(text[end : each.start])
+        for found in directives(own):
+            pieces += ["\n" * own.count("\n", done, found.start()), found[0]]
+            done = found.end()
+        pieces.append("\n" * own.count("\n", done))
+        end = each.end
+    return "".join([*pieces, text[end:]])
 
 
 def _read_entry(name: str, head: str) -> Entry:

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from bngraph.checker.arrays import rounded
-from bngraph.checker.paddle_rule.scalars import CallPath, Quantity
+from bngraph.checker.paddle_rule.scalars import CallPath, Quantity, is_count
 from bngraph.frontends.axes import Dim, Dims, Value, dims_text, flat
 from bngraph.frontends.traces import Untraceable
 from bngraph.graph.evaluation import Array, apply_numpy, reduce_numpy
-from bngraph.graph.node import ONE, ZERO, Node, apply, position, reduce_over
+from bngraph.graph.node import ONE, ZERO, Node, apply, position, reduce_over, walk
 from bngraph.graph.primitives import PRIMITIVES, STANDARD
 from bngraph.targets.paddle.printer import PADDLE_NAMES
 
@@ -30,6 +30,10 @@ ELEMENTWISE = {
     **{f"logical_{op}": op for op in ("and", "or", "not")},
 }
 _BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
+# In PIR these take operands of two dtypes.
+_PROMOTING = ("add", "sub", "mul", "div", "maximum", "minimum", "gt", "ge", "eq", "ne")
+# What is finite wherever its operands are.
+_TOTAL = ("input", "const", "size", "abs", "neg", "add", "sub", "mul", "maximum", "minimum")
 
 
 class UnknownError(Exception):
@@ -54,8 +58,8 @@ Extents: TypeAlias = Recorded | Sequence[Quantity]
 class Primitives:
     """A public method for each of Paddle's. `ValueError` is where Paddle fails too."""
 
-    def __init__(self, path: CallPath, dtype: str, order: Dim) -> None:
-        self._path, self._dtype, self._order = path, dtype, order
+    def __init__(self, path: CallPath, dtype: str, order: Dim, is_pir: bool) -> None:
+        self._path, self._dtype, self._order, self._is_pir = path, dtype, order, is_pir
         self.half_sums = False
 
     def named(self, name: str) -> Callable[..., Recorded]:
@@ -76,9 +80,12 @@ class Primitives:
         return Recorded(np.asarray(array), dtype, tuple(static), found)
 
     def _named(self, name: str, *operands: Recorded) -> Recorded:
-        op, dtype = ELEMENTWISE[name], _common_dtype(operands)
+        op = ELEMENTWISE[name]
+        if self._is_pir and op in _PROMOTING:
+            operands = tuple(self._cast(each, _promoted(*operands)) for each in operands)
+        dtype = _common_dtype(operands)
         fits = ["bool"] if op in ("and", "or", "not") else list(_BITS)
-        fits += ["int32", "int64"] * (op in ("add", "sub", "mul"))
+        fits += ["int32", "int64"] * (op in _PROMOTING and op != "div")
         if dtype not in fits:
             raise UnknownError(f"{name} of {dtype}")
         return self._apply(op, dtype, *operands[:: -1 if name.startswith("less") else 1])
@@ -101,23 +108,41 @@ class Primitives:
     def assign(self, x: Recorded) -> Recorded:
         return x
 
+    def isnan(self, x: Recorded) -> Recorded:
+        return self._test_of_finite(np.isnan, x)
+
+    def isinf(self, x: Recorded) -> Recorded:
+        return self._test_of_finite(np.isinf, x)
+
+    def isfinite(self, x: Recorded) -> Recorded:
+        return self._test_of_finite(np.isfinite, x)
+
+    def _test_of_finite(self, test: np.ufunc, x: Recorded) -> Recorded:
+        nodes = walk([x.value.node])
+        if any(each.op not in _TOTAL for each in nodes) or not np.isfinite(x.array).all():
+            self._path.stop(f"it takes {test.__name__} of what may be undefined")
+        constant = self._apply("eq" if test(0) else "ne", "bool", x, x)
+        return replace(constant, array=np.asarray(test(x.array)))
+
     def where(self, test: Recorded, x: Recorded, y: Recorded) -> Recorded:
         if test.dtype != "bool" or len({each.array.shape for each in (test, x, y)}) > 1:
             raise UnknownError("where with operands of several shapes, or a test that is no bool")
         return self._apply("where", _common_dtype([x, y]), test, x, y)
 
     def pow(self, x: Recorded, exponent: Quantity) -> Recorded:
-        return self._named("elementwise_pow", x, self._scalar(exponent, x.dtype))
+        return self._named("elementwise_pow", x, self._scalar(_single(exponent), x.dtype))
 
     def round(self, x: Recorded, decimals: Quantity) -> Recorded:
         if decimals.value:
             raise UnknownError("round to decimals")
         return self._apply("round", x.dtype, x)
 
-    def scale(self, x: Recorded, factor: Quantity, bias: Quantity, after: Quantity) -> Recorded:
-        # A static graph holds the factor in a float32 tensor.
-        single = factor._replace(value=float(np.float32(factor.value)))
-        steps = [("multiply", single), ("add", bias)]
+    def scale(
+        self, x: Recorded, factor: Quantity | Recorded, bias: Quantity, after: Quantity
+    ) -> Recorded:
+        if isinstance(factor, Recorded):
+            factor = Quantity(factor.array.item(), factor.value.node)
+        steps = [("multiply", _single(factor)), ("add", _single(bias))]
         for name, operand in steps if after.value else steps[::-1]:
             x = self._named(name, x, self._scalar(operand, x.dtype))
         return x
@@ -132,7 +157,7 @@ class Primitives:
             return self._apply("ne", dtype, x, self._scalar(Quantity(0, ZERO), x.dtype))
         if dtype not in _BITS and x.dtype in _BITS:
             node = x.value.node
-            if node.op != "size" and not (node.op == "const" and node.attr.denominator == 1):
+            if not is_count(node) and not (node.op == "const" and node.attr.denominator == 1):
                 self._path.stop("it rounds to an integer")
             return replace(x, array=np.trunc(x.array), dtype=dtype)
         if dtype in _BITS and _BITS[dtype] < _BITS[self._dtype] and x.dtype != "bool":
@@ -156,6 +181,10 @@ class Primitives:
     def shape64(self, x: Recorded) -> Recorded:
         extents = [self._path.extent(frozenset(dim)) for dim in x.value.dims]
         return self._vector(x.array.shape, "int64", list(zip(extents, x.static, strict=True)))
+
+    def shape(self, x: Recorded) -> Recorded:
+        self._path.assume("element counts fit in an int")
+        return replace(self.shape64(x), dtype="int32")
 
     def _vector(self, array: Any, dtype: str, items: Sequence[tuple[Node, bool]]) -> Recorded:
         # A longer one has no axis of the rule, so it is read only through `items`.
@@ -222,6 +251,20 @@ class Primitives:
             return Value(x.value.node, _broadcast([x.value.dims, dims]))
 
         return self._make(np.broadcast_to(x.array, lengths), x.dtype, static, value)
+
+    def tile(self, x: Recorded, times: Extents) -> Recorded:
+        """Only along dimensions of length 1, where it is `expand`."""
+        counts = self._extents(times)
+        counts[:0] = [(Quantity(1, ONE), True)] * (x.array.ndim - len(counts))
+        x = self._rearranged(x, [*[None] * (len(counts) - x.array.ndim), *range(x.array.ndim)])
+        if any(each.value < 1 for each, _ in counts):
+            raise ValueError("tile is given a count that is not positive")
+        if any(n > 1 and e.node is not ONE for n, (e, _) in zip(x.array.shape, counts, strict=True)):
+            raise UnknownError("tile along a dimension that is longer than 1")
+        ones = self.expand(self._scalar(Quantity(1, ONE), "float64"), [each for each, _ in counts])
+        static = tuple(own and known for own, (_, known) in zip(x.static, counts, strict=True))
+        tiled = self._apply("mul", x.dtype, x, ones)
+        return replace(tiled, static=static, value=tiled.value._replace(node=x.value.node))
 
     def reshape(self, x: Recorded, shape: Extents) -> Recorded:
         extents = self._extents(shape)
@@ -291,8 +334,10 @@ class Primitives:
     def _reduce(self, op: str, x: Recorded, places: Sequence[int], keep: object) -> Recorded:
         if x.dtype not in _BITS:
             raise UnknownError(f"{op} of {x.dtype}")
-        self.half_sums |= op == "sum" and x.dtype in HALVES
+        self.half_sums |= op == "sum" and x.dtype in HALVES and bool(places)
         node, dims = x.value
+        if "?" in flat(dims):
+            self._path.stop("it computes with a whole shape")
         kept = self._make(
             reduce_numpy(op, x.array, tuple(places)),
             x.dtype,
@@ -323,7 +368,6 @@ class Primitives:
         return self._reduce("prod", x, places, keep.value)
 
     def reduce_as(self, x: Recorded, like: Recorded) -> Recorded:
-        _common_dtype([x, like])
         if np.broadcast_shapes(x.array.shape, like.array.shape) != x.array.shape:
             raise ValueError("reduce_as is given a target that is larger than its operand")
         added = x.array.ndim - like.array.ndim
@@ -333,19 +377,52 @@ class Primitives:
             self._path.stop("reduce_as is given a target with other axes")
         return replace(total, static=like.static)
 
-    def cumsum(self, x: Recorded, axis: Quantity, *flags: Quantity) -> Recorded:
-        """Only of what is the same along the axis, which is how a rule counts positions."""
-        if any(each.value for each in flags) or not x.array.ndim:
-            raise UnknownError("cumsum with flags, or of rank 0")
+    def cumsum(self, x: Recorded, axis: Quantity, flattens: Quantity, *flags: Quantity) -> Recorded:
+        """Followed only for what is the same along the axis, which is how a rule counts."""
+        if flattens.value or not x.array.ndim:
+            raise UnknownError("cumsum that flattens, or of rank 0")
         (place,) = self._places([axis], x.array.ndim)
 
         def value() -> Value:
             node, dim = x.value.node, x.value.dims[place]
-            if len(dim) > 1 or node.axes & set(dim):
+            if len(dim) > 1 or node.axes & set(dim) or any(each.value for each in flags):
                 raise Untraceable("it takes a running sum")
             return Value(node * (position(dim[0]) + ONE) if dim else node, x.value.dims)
 
-        return self._make(np.cumsum(x.array, place, float), x.dtype, x.static, value)
+        return self._make(_scan(np.add, x.array, place, *flags), x.dtype, x.static, value)
+
+    def cumprod(self, x: Recorded, axis: Quantity, *flags: Quantity) -> Recorded:
+        if not x.array.ndim:
+            raise UnknownError("cumprod of rank 0")
+        self._path.stop("it takes a running product")
+        array = _scan(np.multiply, x.array, self._places([axis], x.array.ndim)[0], *flags)
+        return self._make(array, x.dtype, x.static, lambda: x.value)
+
+
+def _scan(op: Any, array: Array, place: int, exclusive: Quantity, reverse: Quantity) -> Array:
+    step = -1 if reverse.value else 1
+    totals = op.accumulate(np.moveaxis(array, place, 0)[::step], dtype=float)
+    if exclusive.value:
+        totals = np.concatenate([np.full_like(totals[:1], op.identity), totals[:-1]])
+    return np.moveaxis(totals[::step], 0, place)
+
+
+def _single(number: Quantity) -> Quantity:
+    """A static graph holds the attributes of `scale` and `pow` in float32."""
+    return number._replace(value=float(np.float32(number.value)))
+
+
+def _promoted(x: Recorded, y: Recorded) -> str:
+    """Of two floats the wider, but one of rank 0 gives way. An integer needs a rank of 0."""
+    floats = [each for each in (x, y) if each.dtype in _BITS]
+    if x.dtype == y.dtype:
+        return x.dtype
+    if len(floats) < 2 and x.array.ndim and y.array.ndim and floats:
+        raise ValueError(f"{x.dtype} and {y.dtype} have no common dtype")
+    ranked = [each for each in floats if each.array.ndim] or floats
+    if not ranked or {x.dtype, y.dtype} == set(HALVES):
+        raise UnknownError(f"an operation on both {x.dtype} and {y.dtype}")
+    return max((each.dtype for each in ranked), key=_BITS.__getitem__)
 
 
 def _dtype_named(code: Quantity) -> str:
