@@ -1,6 +1,7 @@
 """What a proof may take for granted, each with the condition that the report then states."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ def _ordinary_labels(reference: Reference, nodes: list[Node]) -> Iterator[tuple[
 def _fixed_floats(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
     for name, value in reference.fixed_floats.items():
         if (node := reference.sources[name].node) in nodes:
-            yield node, const(exact(value)), f"{name} == {value:g}"
+            yield node, const(value if math.isinf(value) else exact(value)), f"{name} == {value:g}"
 
 
 def _full_counts(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:

@@ -107,7 +107,9 @@ def _not_varied(
 
 
 def _ranks_text(ranks: Sequence[int]) -> str:
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(ranks), lambda e: e[1] - e[0])]
+    runs = [
+        [n for _, n in run] for _, run in itertools.groupby(enumerate(ranks), lambda e: e[1] - e[0])
+    ]
     return "rank " + " and ".join(f"{run[0]}" + f" to {run[-1]}" * (len(run) > 1) for run in runs)
 
 

@@ -133,9 +133,12 @@ class Findings:
         is_limit = all(clause and set(clause) <= _LIMITS | floats for clause in clauses)
         if clauses and is_limit and not any("as usual" in v for e in clauses for v in e.values()):
             # To refuse a rank, a dtype, a float or a dynamic shape gives no wrong gradient.
-            when = self._when(refused, asked)
-            self.warnings[f"the rule {faults[min(refused)].kind} {when}"] = None
-            limits = [f"not ({_phrase(clause)})" for clause in clauses]
+            left = refused
+            for clause in clauses:
+                if met := frozenset(i for i in left if _meets(self._described[i], clause)):
+                    when, left = self._phrase(self._narrowed(clause, refused)), left - met
+                    self.warnings[f"the rule {faults[min(met)].kind} when {when}"] = None
+                    limits.append(f"not ({when})")
             asked, faults = asked - refused, {i: f for i, f in faults.items() if i not in refused}
         if not faults:
             return self._agreement(pointer, sorted(asked), limits)
@@ -229,9 +232,20 @@ class Findings:
         clauses = self.conditions.cover(failed, within)
         if clauses == [{}]:
             return "in every case" if failed == within and len(within) > 1 else "in the other cases"
-        shown = [_phrase(self._narrowed(clause, failed)) for clause in clauses[:_SHOWN_CLAUSES]]
+        shown = [
+            self._phrase(self._narrowed(clause, failed)) for clause in clauses[:_SHOWN_CLAUSES]
+        ]
         return (
             f"when {'; or when '.join(shown)}{'; and in other cases' * (len(clauses) > len(shown))}"
+        )
+
+    def _phrase(self, clause: Mapping[str, Sequence[SwitchValue]]) -> str:
+        routes = set(clause.get("{}", ()))
+        if len(routes) > 2 and _ROUTES["static"] not in routes:
+            tried = {row["{}"] for row in self._described} - {_ROUTES["static"]}
+            clause = {**clause, "{}": ["some extent is dynamic"]} if routes == tried else clause
+        return ", ".join(
+            key.format(" or ".join(map(str, clause[key]))) for key in reversed(list(clause))
         )
 
     def _narrowed(
@@ -239,7 +253,7 @@ class Findings:
     ) -> dict[str, list[SwitchValue]]:
         """Without the values that no case has beside the clause's others."""
         rows = [self._described[i] for i in failed]
-        met = [row for row in rows if all(row[key] in clause[key] for key in clause)]
+        met = [row for row in rows if _meets(row, clause)]
         return {
             key: [v for v in clause[key] if any(row[key] == v for row in met)] for key in clause
         }
@@ -265,10 +279,8 @@ def _aside(setting: CallSetting) -> list[str]:
     ]
 
 
-def _phrase(clause: Mapping[str, Sequence[SwitchValue]]) -> str:
-    return ", ".join(
-        key.format(" or ".join(map(str, clause[key]))) for key in reversed(list(clause))
-    )
+def _meets(row: Mapping[str, SwitchValue], clause: Mapping[str, Sequence[SwitchValue]]) -> bool:
+    return all(row[key] in values for key, values in clause.items())
 
 
 def _route_text(case: PaddleCase) -> str:

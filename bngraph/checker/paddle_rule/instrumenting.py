@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from bngraph.checker.paddle_rule.declarations import code_only
 
 # `int64_t`, `float` and `double` are macros of recorder.h.
-_INTEGER = r"(?:(?:unsigned|signed|long|short|int)\b\s*)+(?<=\w)|size_t|ptrdiff_t|u?int32_t|uint64_t"
+_INTEGER = (
+    r"(?:(?:unsigned|signed|long|short|int)\b\s*)+(?<=\w)|size_t|ptrdiff_t|u?int32_t|uint64_t"
+)
 _REWRITTEN = {
     rf"\b(?:std::)?({_INTEGER})\b(?!\s*(?:char|double|long|int)\b)": r"recorder::Number<\1>",
-    r"\bstd::int64_t\b": "int64_t",
     r"\bauto(?=\s+\w+\s*=\s*-?\d+\s*;)": "recorder::Number<int>",
     r"\bauto(?=\s+\w+\s*=\s*-?\d+\.\d*\s*;)": "double",
     # So that reading one that was never set is noticed.

@@ -37,7 +37,7 @@ def match_function(
     """Paddle passes arguments by position. Without an entry that fits, names have to do."""
     own = function.entry
     known = known_entry(rule) if signature is None else read_signature(signature, rule)
-    if known and _fits(known, own):
+    if known and _fits(known, own) and (signature or not _saves_otherwise(known, own, rule)):
         theirs = dict(zip(_names(own), _names(known), strict=True))
         operator = _operator(rule, options, known, {theirs.get(k, k): v for k, v in bind.items()})
     elif known and signature:
@@ -98,3 +98,9 @@ def _fits(known: Entry, own: Entry) -> bool:
     kinds = [[*map(_kind, each.arguments), len(each.outputs)] for each in (known, own)]
     pairs = zip(_names(known), _names(own), strict=False)
     return kinds[0] == kinds[1] and all(a == b or b not in _names(known) for a, b in pairs)
+
+
+def _saves_otherwise(known: Entry, own: Entry, rule: Rule) -> bool:
+    """Whether one takes `out` where the other takes an input, as versions of Paddle differ."""
+    pairs = ({*pair} for pair in zip(_names(known), _names(own), strict=True))
+    return any("out" in pair and (pair - {"out"}) & rule.signature.inputs.keys() for pair in pairs)

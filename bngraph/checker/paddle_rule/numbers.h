@@ -62,8 +62,20 @@ std::string Json(const std::vector<Item>& items) {
 }
 
 template <typename... Arguments>
+std::string Request(const char* operation, const Arguments&... arguments) {
+  return "[" + (Json(operation) + ... + ("," + Json(arguments))) + "]";
+}
+
+// This has no answer, so it goes out with the next request.
+template <typename... Arguments>
+void Tell(const char* operation, const Arguments&... arguments) {
+  const std::string request = Request(operation, arguments...);
+  if (answers.emplace(request, "").second) fprintf(requests, "%s\n", request.c_str());
+}
+
+template <typename... Arguments>
 const std::string& Ask(const char* operation, const Arguments&... arguments) {
-  const std::string request = "[" + (Json(operation) + ... + ("," + Json(arguments))) + "]";
+  const std::string request = Request(operation, arguments...);
   if (!answers.count(request)) {
     Send(request);
     const std::string answer = ReadLine();
@@ -89,15 +101,15 @@ struct Number {
   constexpr Number(Number<U> other) : plain(other.plain), id(other.id) {
     if (!id || std::is_floating_point_v<V>) return;
     if (std::is_floating_point_v<U> || sizeof(V) < sizeof(int)) {
-      Ask("escape", other);
+      Tell("escape", other);
       id = 0;
     } else if (sizeof(V) < sizeof(U)) {
-      Ask("assume", "element counts fit in an int");
+      Tell("assume", "element counts fit in an int");
     }
   }
 
   constexpr operator V() const {
-    if (id) Ask("escape", *this);
+    if (id) Tell("escape", *this);
     return plain;
   }
 
@@ -141,7 +153,7 @@ ARITHMETIC(%, "rem")
 #define COMPARISON(sign, name)                                   \
   template <typename A, typename B, typename = IfFollowed<A, B>> \
   constexpr bool operator sign(A a, B b) {                       \
-    if (Id(a) || Id(b)) Ask("compare", name, a, b);              \
+    if (Id(a) || Id(b)) Tell("compare", name, a, b);             \
     return Plain(a) sign Plain(b);                               \
   }
 COMPARISON(<, "lt") COMPARISON(<=, "le") COMPARISON(>, "gt") COMPARISON(>=, "ge")

@@ -20,7 +20,8 @@ from bngraph.checker.proof import OPEN, Proof, prove_path
 from bngraph.frontends.axes import Dims, Value
 from bngraph.frontends.traces import Traced
 from bngraph.graph.evaluation import Array
-from bngraph.graph.node import input_node, walk
+from bngraph.graph.node import Node, apply, const, input_node, walk
+from bngraph.graph.selection import conjunction
 
 _TIE_SAMPLES = 3
 _MOST_WAYS = 600
@@ -51,6 +52,7 @@ class Explorer:
         self._proofs: dict[tuple[Any, ...], Proof] = {}
         # The outputs that cannot be proved any more. The prover takes longest over what is false.
         self._lost: set[str] = set()
+        self._wrong: set[str] = set()
 
     def explore(self, settings: Sequence[CallSetting]) -> Evidence:
         with closing(self.recorder):
@@ -96,9 +98,10 @@ class Explorer:
         if len(seen) > _MOST_WAYS:
             self.evidence.obstacle = f"its tests make more than {_MOST_WAYS} ways through it"
             return
-        proofs = (self.evidence.proofs.get((before, pointer)) for pointer in case.expected)
-        is_open = any(each and each.obstacles for each in proofs)
-        for seed in range(_TIE_SAMPLES * (is_open and case.dtype == self.dtypes[0])):
+        undecided = case.expected.keys() - self._wrong
+        proofs = (self.evidence.proofs.get((before, pointer)) for pointer in undecided)
+        is_usual = case.dtype == self.dtypes[0] and case.route in ("static", "dynamic")
+        for seed in range(_TIE_SAMPLES * (is_usual and any(e and e.obstacles for e in proofs))):
             self._record(
                 replace(draw_case(setting, True, seed), route=case.route, dtype=case.dtype)
             )
@@ -115,6 +118,7 @@ class Explorer:
     def _record(self, case: PaddleCase) -> RuleRecording:
         evidence, outputs = self.evidence, self.match.operator.entry.outputs
         recording, requests = RuleRecording(case, self.is_pir), list(subsets([*case.expected]))
+        compared: set[tuple[Recorded, str]] = set()
         flags = [[name in wanted for name in outputs] for wanted in requests]
         for wanted, results in zip(requests, self.recorder.calls(recording, flags), strict=True):
             index = len(evidence.cases)
@@ -130,36 +134,36 @@ class Explorer:
                     tensor = self.match.operator.tensor_of(case.setting.gradients[pointer][0])
                     if result.dtype != (case.dtype_of(tensor) if tensor else case.dtype):
                         evidence.wrong_dtypes.add((index, pointer))
-                    if _differs(result.array, case.expected[pointer]):
-                        self._lost.add(pointer)
+                    if (result, pointer) not in compared:
+                        compared.add((result, pointer))
+                        if _differs(result.array, case.expected[pointer]):
+                            self._wrong.add(pointer)
+                            self._lost.add(pointer)
                     if not case.has_ties:
-                        proof = self._prove(case, pointer, result, recording.path.doubt)
+                        proof = self._prove(case, pointer, result, recording.path)
                         evidence.proofs[index, pointer] = proof
         evidence.conditions |= recording.path.conditions
-        if recording.path.has_rounded_constant and case.dtype == "float64":
-            warning = "a constant is a C `float`, and is taken for the number that it rounds"
-            evidence.warnings[warning] = None
         if recording.primitives.half_sums:
             warning = "in float16 or bfloat16, the rule rounds a sum to that dtype"
             evidence.warnings[f"{warning}: widen it with ConvertToMT"] = None
         return recording
 
-    def _prove(self, case: PaddleCase, pointer: str, result: Recorded, doubt: str) -> Proof:
+    def _prove(self, case: PaddleCase, pointer: str, result: Recorded, path: CallPath) -> Proof:
         setting = case.setting
         (name, dims), reference = setting.gradients[pointer], setting.reference
-        if doubt:
-            return Proof(obstacles={name: f"tracing stopped: {doubt}"})
+        if path.doubt:
+            return Proof(obstacles={name: f"tracing stopped: {path.doubt}"})
+        taken = _tests_passed(case, path)
         key = (
-            result.value, dims, name, reference.gradients[name], reference.untaken,
+            result.value, dims, name, reference.gradients[name], reference.untaken, *taken,
             *setting.pinned.items(), *reference.fixed_floats.items(),
         )  # fmt: skip
         if key not in self._proofs:
-            proof = self._proofs[key] = _proof(
-                setting, name, result.value, dims, pointer in self._lost
-            )
+            is_lost = pointer in self._lost
+            proof = self._proofs[key] = _proof(setting, name, result.value, dims, is_lost, taken)
             # At some values of a float, an obstacle only makes a condition.
             is_whole = len(setting.floats) == len(self.match.operator.attributes.floats)
-            if proof.obstacles and is_whole and not setting.spans:
+            if proof.obstacles and is_whole and not setting.spans and not path.bounds:
                 self._lost.add(pointer)
         return self._proofs[key]
 
@@ -189,19 +193,39 @@ def _other_ways(case: PaddleCase, path: CallPath) -> tuple[CallSetting, list[Cal
     return own, others
 
 
+def _tests_passed(case: PaddleCase, path: CallPath) -> list[Node]:
+    """What is known of the floats on this path. `_other_ways` covers where it does not hold."""
+    tests = []
+    for theirs, node in case.setting.floats.items():
+        value, bounds = float(np.float64(case.attributes[theirs])), path.bounds.get(node.attr, ())
+        for bound in (each for name, each in path.floats if name == node.attr):
+            sides = (node, const(bound))[:: -1 if bound in bounds and value < bound else 1]
+            tests.append(apply("gt" if bound in bounds else "ne", *sides))
+    return tests
+
+
 def _differs(actual: Array, expected: Array) -> bool:
     if actual.shape != expected.shape:
         return True
     defined = np.isfinite(expected) & np.isfinite(actual)
-    return not np.allclose(actual[defined], expected[defined], 1e-4, 1e-6)
+    return bool(
+        (abs(actual[defined] - expected[defined]) > 1e-6 + 1e-4 * abs(expected[defined])).any()
+    )
 
 
-def _proof(setting: CallSetting, name: str, got: Value, dims: Dims, is_lost: bool) -> Proof:
+def _proof(
+    setting: CallSetting, name: str, got: Value, dims: Dims, is_lost: bool, taken: Sequence[Node]
+) -> Proof:
     if got.dims != dims:
         return Proof(obstacles={name: "the result has other axes than the input"})
     if input_node(UNSET) in walk([got.node]):
         return Proof(obstacles={name: "it reads a tensor whose data Paddle does not keep"})
     traced = Traced({name: got.node}, pinned=setting.pinned)
-    return (
-        Proof(traced, obstacles={name: OPEN}) if is_lost else prove_path(setting.reference, traced)
-    )
+    if is_lost:
+        return Proof(traced, obstacles={name: OPEN})
+    proof = prove_path(setting.reference, traced)
+    if taken and (proof.obstacles or proof.conditions[name]):
+        gated = apply("where", conjunction(taken), got.node, setting.reference.gradients[name])
+        narrower = prove_path(setting.reference, replace(traced, gradients={name: gated}))
+        return proof if narrower.obstacles else narrower
+    return proof

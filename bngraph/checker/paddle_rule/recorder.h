@@ -43,7 +43,7 @@ struct LazyTensor {};
 
 // In a static graph, an attribute may be a tensor instead.
 inline bool AssumeNoTensor() {
-  Ask("assume", "no attribute is given as a tensor");
+  Tell("assume", "no attribute is given as a tensor");
   return false;
 }
 

@@ -32,6 +32,8 @@ from bngraph.support.cpp import cpp_compiler
 
 _SECONDS_PER_CALL = 30
 HANGS = f"does not finish in {_SECONDS_PER_CALL} s"
+# What the rule tells without waiting for an answer.
+_TOLD = ("compare", "escape", "assume")
 _HERE = Path(__file__).parent
 # No id is used twice, so that what a rule keeps from an earlier call is known for that.
 _IDS = itertools.count(1)
@@ -39,7 +41,7 @@ _IDS = itertools.count(1)
 
 def build_recorder(functions: Sequence[CppFunction], folder: Path) -> Path:
     """One program, whose argument is the number of the function to serve."""
-    texts = [with_arms(each.text) for each in functions]
+    texts = [with_arms(each.text.replace("std::int64_t", "int64_t")) for each in functions]
     try:
         return _build(functions, list(map(with_numbers, texts)), folder)
     except UnknownError:
@@ -125,7 +127,7 @@ class RuleRecording:
             return item if isinstance(item, str) else self.path.literal(item)
         if item["id"] <= 0:
             kind = "number" if "value" in item else "tensor"
-            raise ValueError(f"it reads a {kind} that was never set")
+            raise ValueError(f"reads a {kind} that was never set")
         if (held := self._held.get(item["id"])) is None:
             if "value" not in item:
                 raise UnknownError("a tensor that is kept from an earlier call")
@@ -137,7 +139,7 @@ class RuleRecording:
         operands = self._read(arguments)
         if operation == "lacks":
             raise UnknownError(operands[0])
-        if operation in ("arithmetic", "compare", "escape", "assume"):
+        if operation in ("arithmetic", *_TOLD):
             result = getattr(self.path, operation)(*operands)
             return str(self._hold(result)) if result else ""
         with np.errstate(all="ignore"):
@@ -187,7 +189,7 @@ class Recorder:
             self.close()
             raise
 
-    def _serve(self, recording: RuleRecording, reply: str) -> list[Recorded | None] | str:
+    def _serve(self, recording: RuleRecording, reply: str | None) -> list[Recorded | None] | str:
         failure = ""
         while line := self._exchange(reply):
             operation, *arguments = json.loads(line)
@@ -204,8 +206,9 @@ class Recorder:
                 # NumPy's own messages have the shapes, which would tell each case apart.
                 has_shapes = re.search(r"\d\W*[,)]|\bunknown", str(error))
                 cause = "the shapes do not fit" if has_shapes else str(error)
-                reply, failure = "stop", f"fails in {operation} ({cause})"
-                failure = cause.removeprefix("it ") if "never set" in cause else failure
+                fault = cause if "never set" in cause else f"fails in {operation} ({cause})"
+                reply, failure = "stop", failure or fault
+            reply = None if operation in _TOLD else reply
         status = self._process.wait()
         self.close()
         if status == -signal.SIGALRM:
@@ -214,7 +217,9 @@ class Recorder:
             f"crashes ({signal.Signals(-status).name if status < 0 else f'exit status {status}'})"
         )
 
-    def _exchange(self, text: str) -> str:
-        with suppress(BrokenPipeError):
-            print(text, file=self._process.stdin, flush=True)
+    def _exchange(self, text: str | None) -> str:
+        if text is not None:
+            with suppress(BrokenPipeError):
+                self._process.stdin.write(f"{text}\n")
+                self._process.stdin.flush()
         return str(self._process.stdout.readline())

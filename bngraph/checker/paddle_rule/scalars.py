@@ -3,10 +3,8 @@
 import math
 import operator
 from dataclasses import dataclass, field
-from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
-
-import numpy as np
 
 from bngraph.frontends.axes import Sizes, constant
 from bngraph.graph.formulas import formula
@@ -35,7 +33,6 @@ class CallPath:
     # For each float, the values on whose two sides a test comes out differently.
     bounds: dict[str, set[float]] = field(default_factory=dict)
     conditions: dict[str, None] = field(default_factory=dict)
-    has_rounded_constant: bool = False
 
     def stop(self, reason: str) -> None:
         self.doubt = self.doubt or reason
@@ -44,18 +41,14 @@ class CallPath:
         if math.isnan(value):
             self.stop("it has a constant that is NaN")
             return Quantity(value, ZERO)
-        if isinstance(value, int):
-            return Quantity(value, const(value))
-        meant = _before_rounding(value)
-        self.has_rounded_constant |= meant != value
-        return Quantity(value, constant(meant))
+        return Quantity(value, _constant(value))
 
     def assume(self, condition: str) -> None:
         self.conditions[condition] = None
 
     def extent(self, axes: frozenset[str]) -> Node:
         is_known = axes <= self.pinned.keys()
-        return const(math.prod(map(self.pinned.__getitem__, axes))) if is_known else size(axes)
+        return _constant(math.prod(self.pinned[a] for a in axes)) if is_known else size(axes)
 
     def axes_of(self, extent: Node) -> frozenset[str] | None:
         """The axes whose lengths multiply to this."""
@@ -125,16 +118,6 @@ def is_count(node: Node) -> bool:
     return node.op == "size" or (node.op == "const" and node.attr >= 0 and node.attr % 1 == 0)
 
 
-def _before_rounding(value: float) -> float:
-    """What a C `float` stands for: a short decimal or fraction, or a root such as sqrt(2 / pi)."""
-    is_short = math.frexp(value)[0] * 2**16 % 1 == 0
-    if not 1e-37 < abs(value) < 1e37 or is_short or float(np.float32(value)) != value:
-        return value
-    squares = (
-        Fraction(value**2 / math.pi**power).limit_denominator(16) * math.pi**power
-        for power in (0, 1, -1, 2, -2)
-    )
-    guesses = [float(f"{value:.4g}"), float(Fraction(value).limit_denominator(64))]
-    guesses += [math.copysign(math.sqrt(each), value) for each in squares if abs(value) < 10]
-    guesses.append(float(f"{value:.6g}"))
-    return next((each for each in guesses if math.isclose(each, value, rel_tol=2**-23)), value)
+@lru_cache(1024, typed=True)
+def _constant(value: float) -> Node:
+    return const(value) if isinstance(value, int) else constant(value)

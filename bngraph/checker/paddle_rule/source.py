@@ -123,6 +123,7 @@ def _with_flags(text: str) -> str:
 
 def _needed(listed: Sequence[CppDeclaration], name: str) -> list[CppDeclaration]:
     """What is named, directly or not, and what takes effect without being named."""
+    listed = [each for each in listed if not _PROVIDED_ALIAS.match(each.code)]
     defined = {name for each in listed if each.kind != "prototype" for name in each.names}
     namespaces = {"std", "backend", *(part for each in listed for part in each.namespaces)}
     macros = {name for each in listed if each.kind == "macro" for name in each.names}
@@ -133,7 +134,7 @@ def _needed(listed: Sequence[CppDeclaration], name: str) -> list[CppDeclaration]
             opened = re.match(r"using\s+namespace\b[\s\w:]*?(\w+)\s*;", each.code)
             return not opened or opened[1] in namespaces
         # What is only declared, such as `set_output`, is Paddle's to define.
-        if not each.names <= defined or _PROVIDED_ALIAS.match(each.code):
+        if not each.names <= defined:
             return False
         # One of the file's own macros is expanded here, and may declare anything.
         if each.kind != "macro" and each.names <= macros:

@@ -194,12 +194,14 @@ class Primitives:
     def _extents(self, shape: Extents) -> list[tuple[Quantity, bool]]:
         if not isinstance(shape, Recorded):
             return [(each, True) for each in shape]
-        if not shape.dtype.startswith("int") or shape.array.ndim != 1:
+        if not shape.dtype.startswith("int") or not (
+            shape.array.ndim == 1 or shape.array.size == 1
+        ):
             raise UnknownError("slice or concat of a tensor that is no shape")
         items = shape.items or ((shape.value.node, False),) * shape.array.size
         if not shape.items and shape.array.size > 1:
             self._path.stop("it computes with a whole shape")
-        pairs = zip(shape.array, items, strict=True)
+        pairs = zip(shape.array.flat, items, strict=True)
         return [(Quantity(int(number), node), known) for number, (node, known) in pairs]
 
     def slice(self, x: Recorded, *lists: Sequence[Quantity]) -> Recorded:
@@ -259,7 +261,9 @@ class Primitives:
         x = self._rearranged(x, [*[None] * (len(counts) - x.array.ndim), *range(x.array.ndim)])
         if any(each.value < 1 for each, _ in counts):
             raise ValueError("tile is given a count that is not positive")
-        if any(n > 1 and e.node is not ONE for n, (e, _) in zip(x.array.shape, counts, strict=True)):
+        if any(
+            n > 1 and e.node is not ONE for n, (e, _) in zip(x.array.shape, counts, strict=True)
+        ):
             raise UnknownError("tile along a dimension that is longer than 1")
         ones = self.expand(self._scalar(Quantity(1, ONE), "float64"), [each for each, _ in counts])
         static = tuple(own and known for own, (_, known) in zip(x.static, counts, strict=True))
