@@ -14,7 +14,12 @@ from bngraph.checker.paddle_rule.library import Unit, build
 from bngraph.checker.paddle_rule.matching import Match, match_function
 from bngraph.checker.paddle_rule.placements import usual_ranks
 from bngraph.checker.paddle_rule.proving import Evidence, Explorer
-from bngraph.checker.paddle_rule.reading import named_ranks, tests_presence, unseen_input
+from bngraph.checker.paddle_rule.reading import (
+    named_ranks,
+    tests_presence,
+    unseen_input,
+    uses_stand_ins,
+)
 from bngraph.checker.paddle_rule.recording import Recorder, build_recorder
 from bngraph.checker.paddle_rule.settings import CallSetting, call_settings
 from bngraph.checker.paddle_rule.source import CppFunction, find_function
@@ -86,6 +91,7 @@ def verify_paddle_rule(
     evidence.conditions |= dict.fromkeys(_not_varied(function, match, settings))
     scope = _ranks_text(sorted({len(each.dims) for each in settings})) + ", sizes from 1"
     scope += ", static shapes" * (api == "prim") + f", {dtype}" * bool(dtype)
+    scope += ", stand-ins for Paddle's helpers" * uses_stand_ins(function)
     subject = f"{function.name} against {match.operator.layer.rule.name} ({scope})"
     return Findings(match, evidence).report(f"{subject}, in {len(evidence.outcomes)} calls")
 
@@ -95,7 +101,9 @@ def _not_varied(
 ) -> Iterator[str]:
     """The arguments that the function reads and that every call has alike."""
     for name in (each.name for each in match.operator.attributes.unread):
-        if name in match.used:
+        if name in match.used and name == settings[0].shape_attribute:
+            yield f"{match.names[name]} lists each extent of the result"
+        elif name in match.used:
             yield f"{match.names[name]} == {settings[0].attributes[name]!r}"
     for name in match.operator.entry.tensors:
         given = {each.tensors[name] is not None for each in settings}

@@ -111,14 +111,15 @@ def draw_case(
             break
     tensors = {name: value and array(*value) for name, value in setting.tensors.items()}
     floats = {name: values[node.attr].item() for name, node in setting.floats.items()}
+    attributes = {**setting.attributes, **floats}
+    if setting.shape_attribute:
+        attributes[setting.shape_attribute] = shape_of(setting.dims, setting.sizes)
     shaped = dict(setting.gradients.values())
     inputs = {
         name: array(source.node, shaped.get(name, source.dims))
         for name, source in reference.having("data", "mask").items()
     }
-    return PaddleCase(
-        setting, tensors, {**setting.attributes, **floats}, expected, has_ties, inputs
-    )
+    return PaddleCase(setting, tensors, attributes, expected, has_ties, inputs)
 
 
 def _draw(

@@ -12,7 +12,6 @@ from bngraph.checker.diagnosis.explanation import Explanation
 from bngraph.checker.paddle_rule.cases import PaddleCase
 from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.proving import Evidence
-from bngraph.checker.paddle_rule.settings import CallSetting
 from bngraph.checker.proof import Proof
 from bngraph.checker.report import Counterexample, OutputReport, Report, Verdict
 from bngraph.checker.samples import Recipe
@@ -62,7 +61,20 @@ class Findings:
         settings = dict.fromkeys(case.setting for case in self.cases)
         optional = dict.fromkeys(name for each in settings for name in each.absent)
         facts = dict.fromkeys(phrase for each in settings for phrase in each.facts)
-        return [self._factors(case, optional, facts) for case in self.cases]
+        spans = {
+            (theirs, *each.spans[node.attr]): each.facts[f"{theirs} is {{}}"]
+            for each in settings
+            for theirs, node in each.floats.items()
+            if node.attr in each.spans
+        }
+        rows = [self._factors(case, optional, facts) for case in self.cases]
+        # A call that ends before it tests a float still has that float in some interval.
+        for (theirs, low, high), text in sorted(spans.items(), key=lambda e: e[0][2] - e[0][1]):
+            for row, case in zip(rows, self.cases, strict=True):
+                is_within = low < np.float64(case.attributes[theirs]) < high
+                if is_within and row[f"{theirs} is {{}}"] == "as usual":
+                    row[f"{theirs} is {{}}"] = text
+        return rows
 
     def _factors(
         self, case: PaddleCase, optional: Collection[str], facts: Collection[str]
@@ -129,10 +141,12 @@ class Findings:
         asked, faults = self._asked(pointer)
         refused = frozenset(i for i, fault in faults.items() if fault.is_refusal)
         clauses, limits = self.conditions.cover(refused, asked) if refused else [], []
-        floats = {f"{each} is {{}}" for each in self.match.operator.attributes.floats.values()}
-        is_limit = all(clause and set(clause) <= _LIMITS | floats for clause in clauses)
+        attributes = self.match.operator.attributes
+        own = {f"{each} is {{}}" for each in attributes.floats.values()}
+        own |= {f"{self.match.names[each]}={{}}" for each in filter(None, [attributes.layout])}
+        is_limit = all(clause and set(clause) <= _LIMITS | own for clause in clauses)
         if clauses and is_limit and not any("as usual" in v for e in clauses for v in e.values()):
-            # To refuse a rank, a dtype, a float or a dynamic shape gives no wrong gradient.
+            # To refuse a rank, dtype, layout, float or dynamic shape gives no wrong gradient.
             left = refused
             for clause in clauses:
                 if met := frozenset(i for i in left if _meets(self._described[i], clause)):
@@ -167,7 +181,7 @@ class Findings:
                 conditions += [f"{axis} == {length}" for axis, length in lengths if length > 1]
             elif explored:
                 conditions += [f"{ours} != {value}" for ours, value in explored.items()]
-            elif aside := _aside(setting):
+            elif aside := setting.asides():
                 conditions.append(f"not ({' and '.join(aside)})")
             else:
                 obstacle = proof.obstacles[name]
@@ -189,7 +203,9 @@ class Findings:
             return "", ""
         index = min(traced, key=lambda i: (abs(len(self.cases[i].shape) - 3), i))
         setting = self.cases[index].setting
-        if setting.reference.untaken:
+        is_whole = len(setting.reference.seeds) == len(setting.reference.having("cotangent"))
+        is_finite = np.isfinite([*setting.reference.fixed_floats.values()]).all()
+        if setting.reference.untaken or not is_whole or not is_finite:
             return "", ""
         reference = replace(setting.reference, fixed_sizes=setting.pinned)
         tester = Tester(Formula(reference, {}, traced[index].gradients), Handover())
@@ -268,15 +284,6 @@ class Findings:
         return Counterexample(
             output, case.shape, inputs, case.expected[pointer], actual, circumstance
         )
-
-
-def _aside(setting: CallSetting) -> list[str]:
-    """The intervals of floats that leave out the default, which a proof may do without."""
-    return [
-        f"{low:g} < {name} < {high:g}".removeprefix("-inf < ").removesuffix(" < inf")
-        for name, (low, high) in setting.spans.items()
-        if not low <= setting.reference.sources[name].nominal <= high
-    ]
 
 
 def _meets(row: Mapping[str, SwitchValue], clause: Mapping[str, Sequence[SwitchValue]]) -> bool:

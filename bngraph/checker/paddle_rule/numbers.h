@@ -85,6 +85,9 @@ const std::string& Ask(const char* operation, const Arguments&... arguments) {
   return answers[request];
 }
 
+template <typename From, typename To>
+constexpr bool kTruncates = std::is_floating_point_v<From> && std::is_integral_v<To>;
+
 template <typename V>
 struct Number {
   // The compiler fills a variable that is never set with a pattern, which makes the id negative.
@@ -97,16 +100,14 @@ struct Number {
   constexpr Number& operator=(const Number&) & = default;
   template <typename U, std::enable_if_t<std::is_arithmetic_v<U>, int> = 0>
   constexpr Number(U value) : plain(value), id(0) {}
-  template <typename U>
+  template <typename U, std::enable_if_t<!kTruncates<U, V>, int> = 0>
   constexpr Number(Number<U> other) : plain(other.plain), id(other.id) {
-    if (!id || std::is_floating_point_v<V>) return;
-    if (std::is_floating_point_v<U> || sizeof(V) < sizeof(int)) {
-      Tell("escape", other);
-      id = 0;
-    } else if (sizeof(V) < sizeof(U)) {
-      Tell("assume", "element counts fit in an int");
-    }
+    if (!id || std::is_floating_point_v<V> || sizeof(V) >= sizeof(U)) return;
+    if (sizeof(V) < sizeof(int)) Tell("escape", other);
+    else Tell("assume", "element counts fit in an int");
   }
+  template <typename U, std::enable_if_t<kTruncates<U, V>, long> = 0>
+  constexpr explicit Number(Number<U> other) : plain(U(other)), id(0) {}
 
   constexpr operator V() const {
     if (id) Tell("escape", *this);

@@ -10,18 +10,16 @@ from typing import Any
 import numpy as np
 
 from bngraph.checker.paddle_rule.cases import CaseRoute, PaddleCase, draw_case, subsets
+from bngraph.checker.paddle_rule.equating import prove_recorded, tests_passed
 from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.recording import HANGS, Recorder, RuleRecording
 from bngraph.checker.paddle_rule.scalars import CallPath
-from bngraph.checker.paddle_rule.settings import UNSET, CallSetting
+from bngraph.checker.paddle_rule.settings import CallSetting
 from bngraph.checker.paddle_rule.tensors import HALVES, Recorded, UnknownError
 from bngraph.checker.paddle_rule.worker import WorkerOutcome
-from bngraph.checker.proof import OPEN, Proof, prove_path
-from bngraph.frontends.axes import Dims, Value
-from bngraph.frontends.traces import Traced
+from bngraph.checker.proof import Proof
 from bngraph.graph.evaluation import Array
-from bngraph.graph.node import Node, apply, const, input_node, walk
-from bngraph.graph.selection import conjunction
+from bngraph.graph.node import walk
 
 _TIE_SAMPLES = 3
 _MOST_WAYS = 600
@@ -98,14 +96,17 @@ class Explorer:
         if len(seen) > _MOST_WAYS:
             self.evidence.obstacle = f"its tests make more than {_MOST_WAYS} ways through it"
             return
-        undecided = case.expected.keys() - self._wrong
-        proofs = (self.evidence.proofs.get((before, pointer)) for pointer in undecided)
+        own, others = _other_ways(case, path)
+        proofs = {each: self.evidence.proofs.get((before, each)) for each in case.expected}
+        unproved = {each for each, proof in proofs.items() if proof and proof.obstacles}
+        # At some values of a float, an obstacle only makes a condition.
+        if len(own.floats) == len(self.match.operator.attributes.floats) and not own.asides():
+            self._lost |= unproved
         is_usual = case.dtype == self.dtypes[0] and case.route in ("static", "dynamic")
-        for seed in range(_TIE_SAMPLES * (is_usual and any(e and e.obstacles for e in proofs))):
+        for seed in range(_TIE_SAMPLES * (is_usual and not unproved <= self._wrong)):
             self._record(
                 replace(draw_case(setting, True, seed), route=case.route, dtype=case.dtype)
             )
-        own, others = _other_ways(case, path)
         if own is not setting:
             cases = self.evidence.cases
             cases[before:] = [replace(each, setting=own) for each in cases[before:]]
@@ -153,18 +154,14 @@ class Explorer:
         (name, dims), reference = setting.gradients[pointer], setting.reference
         if path.doubt:
             return Proof(obstacles={name: f"tracing stopped: {path.doubt}"})
-        taken = _tests_passed(case, path)
+        taken = tests_passed(case, path)
         key = (
             result.value, dims, name, reference.gradients[name], reference.untaken, *taken,
             *setting.pinned.items(), *reference.fixed_floats.items(),
         )  # fmt: skip
         if key not in self._proofs:
             is_lost = pointer in self._lost
-            proof = self._proofs[key] = _proof(setting, name, result.value, dims, is_lost, taken)
-            # At some values of a float, an obstacle only makes a condition.
-            is_whole = len(setting.floats) == len(self.match.operator.attributes.floats)
-            if proof.obstacles and is_whole and not setting.spans and not path.bounds:
-                self._lost.add(pointer)
+            self._proofs[key] = prove_recorded(setting, name, result.value, dims, is_lost, taken)
         return self._proofs[key]
 
 
@@ -193,17 +190,6 @@ def _other_ways(case: PaddleCase, path: CallPath) -> tuple[CallSetting, list[Cal
     return own, others
 
 
-def _tests_passed(case: PaddleCase, path: CallPath) -> list[Node]:
-    """What is known of the floats on this path. `_other_ways` covers where it does not hold."""
-    tests = []
-    for theirs, node in case.setting.floats.items():
-        value, bounds = float(np.float64(case.attributes[theirs])), path.bounds.get(node.attr, ())
-        for bound in (each for name, each in path.floats if name == node.attr):
-            sides = (node, const(bound))[:: -1 if bound in bounds and value < bound else 1]
-            tests.append(apply("gt" if bound in bounds else "ne", *sides))
-    return tests
-
-
 def _differs(actual: Array, expected: Array) -> bool:
     if actual.shape != expected.shape:
         return True
@@ -211,21 +197,3 @@ def _differs(actual: Array, expected: Array) -> bool:
     return bool(
         (abs(actual[defined] - expected[defined]) > 1e-6 + 1e-4 * abs(expected[defined])).any()
     )
-
-
-def _proof(
-    setting: CallSetting, name: str, got: Value, dims: Dims, is_lost: bool, taken: Sequence[Node]
-) -> Proof:
-    if got.dims != dims:
-        return Proof(obstacles={name: "the result has other axes than the input"})
-    if input_node(UNSET) in walk([got.node]):
-        return Proof(obstacles={name: "it reads a tensor whose data Paddle does not keep"})
-    traced = Traced({name: got.node}, pinned=setting.pinned)
-    if is_lost:
-        return Proof(traced, obstacles={name: OPEN})
-    proof = prove_path(setting.reference, traced)
-    if taken and (proof.obstacles or proof.conditions[name]):
-        gated = apply("where", conjunction(taken), got.node, setting.reference.gradients[name])
-        narrower = prove_path(setting.reference, replace(traced, gradients={name: gated}))
-        return proof if narrower.obstacles else narrower
-    return proof

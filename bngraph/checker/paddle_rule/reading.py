@@ -1,8 +1,11 @@
 """What a rule's text tells, and no recording of it can."""
 
 import re
+from pathlib import Path
 
+from bngraph.checker.paddle_rule.declarations import declarations
 from bngraph.checker.paddle_rule.source import CppFunction
+from bngraph.codegen.names import identifiers_in
 
 # What can make two calls with the same arguments differ, or tell the recorder from Paddle.
 _UNSEEN = re.compile(
@@ -11,12 +14,13 @@ _UNSEEN = re.compile(
         |mem(?:cpy|cmp|move|set)|malloc)(?=\s*\()
       | random_device | \w+_engine | mt19937\w* | chrono | i?fstream | cin | thread\w*(?=\s+\w)
       | FLAGS_\w+ | extern | asm | (?:reinterpret|bit|const)_cast | union | sizeof | typeid | catch
-      | is_\w+(?=\s*<\s*(?:T|decltype)\b) | is_same\w* | template\s*<\s*> | recorder | DescTensor
+      | (?<=::)is_\w+(?=\s*<) | is_same\w* | mutable(?=\s+\w)
+      | template\s*<\s*> | recorder | DescTensor
       | (?:void|char)\s*\*(?=\s*[)>]) | \w+\s*\#\#
     ) | (\*\s*\)\s*&)""",
     re.VERBOSE,
 )
-_STATIC = re.compile(r"\bstatic\b((?:<[^;=]*?>|[^;={(<])*)([^;]*)")
+_STATIC = re.compile(r"\bstatic\b((?:<[^;=]*?>|[^;={(<])*)(?=([^;]*))")
 _DEFINITION = re.compile(r"\([^;]*?\)[\w\s:<>&*-]*\{")
 # Paddle's tensors have at most 9 dimensions.
 _RANK = re.compile(r"(?<![\w.])(?<!full_scalar<T>\()([2-9])[uUlL]*(?![\w.])")
@@ -33,7 +37,7 @@ def unseen_input(function: CppFunction) -> str:
             return f"it uses the variable {min(part.names)}, which other code may change"
         if part.kind == "type" and re.match(r"template[^{]*\bstruct\s+\w+\s*<", part.code):
             return f"it specialises {min(part.names)}, which may tell the recorder from Paddle"
-        if any(map(_keeps_state, _STATIC.finditer(part.code, 1))) and part.kind != "variable":
+        if any(map(_keeps_state, _STATIC.finditer(part.code, 1))):
             return "it has a `static` variable, which keeps its value from one call to the next"
     return ""
 
@@ -59,3 +63,17 @@ def named_ranks(function: CppFunction) -> set[int]:
 def tests_presence(function: CppFunction, name: str) -> bool:
     """Whether the body does more with an optional tensor than take its value."""
     return bool(re.search(rf"\b{name}\b(?!\s*(\.get\(\)|->))", function.body))
+
+
+def uses_stand_ins(function: CppFunction) -> bool:
+    """Whether it has bngraph's version of some helper of Paddle's, and not the checkout's."""
+    helpers = declarations(Path(__file__).with_name("helpers.h").read_text())
+    names = {
+        name
+        for e in helpers
+        if e.kind != "macro"
+        for name in e.names
+        if "stand_in" not in e.namespaces
+    }
+    names -= {name for part in function.parts for name in part.names}
+    return any(names & identifiers_in(part.code) for part in function.parts)

@@ -50,9 +50,18 @@ inline bool AssumeNoTensor() {
 struct DDim {
   Longs extents;
   int size() const { return extents.size(); }
-  Integer operator[](int i) const { return extents.at(i); }
-  Integer& operator[](int i) { return extents.at(i); }
-  Integer at(int i) const { return extents.at(i); }
+  Integer operator[](int i) const { return extents[Checked(i)]; }
+  Integer& operator[](int i) { return extents[Checked(i)]; }
+  Integer at(int i) const { return extents[Checked(i)]; }
+  int Checked(int i) const {
+    if (i < 0 || i >= size()) throw std::out_of_range("on reading an extent beyond the rank");
+    return i;
+  }
+  Integer Product() const {
+    Integer count = 1;
+    for (Integer extent : extents) count *= extent;
+    return count;
+  }
   bool operator==(const DDim& other) const { return extents == other.extents; }
   bool operator!=(const DDim& other) const { return extents != other.extents; }
 };
@@ -84,17 +93,15 @@ struct Tensor {
 
   Tensor() = default;
   Tensor(int id, DataType kind, DDim extents) : id(id), kind(kind), extents(extents) {}
-  const DDim& dims() const { return extents; }
-  Longs shape() const { return extents.extents; }
-  DataType dtype() const { return kind; }
-  DataType type() const { return kind; }
+  // Paddle follows a null pointer here if the tensor was never set.
+  const Tensor& Set() const;
+  const DDim& dims() const { return Set().extents; }
+  Longs shape() const { return dims().extents; }
+  DataType dtype() const { return Set().kind; }
+  DataType type() const { return dtype(); }
   Place place() const { return {}; }
   bool defined() const { return id; }
-  Integer numel() const {
-    Integer count = 1;
-    for (Integer extent : extents.extents) count *= extent;
-    return count;
-  }
+  Integer numel() const { return dims().Product(); }
   Integer size() const { return numel(); }
   Tensor sum(const IntArray& = {}, DataType = DataType::UNDEFINED, bool = false) const;
   Tensor max(const IntArray& = {}, bool = false) const;
@@ -168,6 +175,10 @@ Tensor Record(const char* operation, const Arguments&... arguments) {
   return Words{std::istringstream(Ask(operation, arguments...))}.Take<Tensor>();
 }
 
+inline const Tensor& Tensor::Set() const {
+  if (!id) Tell("escape", *this);
+  return *this;
+}
 inline Tensor Tensor::sum(const IntArray& axes, DataType dtype, bool keep) const {
   return Record("sum", *this, axes, dtype, keep);
 }
@@ -261,9 +272,7 @@ std::vector<V> vectorize(const DDim& dims) {
   return std::vector<V>(dims.extents.begin(), dims.extents.end());
 }
 inline DDim make_ddim(const recorder::IntArray& extents) { return {extents.items}; }
-inline recorder::Integer product(const DDim& dims) {
-  return recorder::Tensor(0, {}, dims).numel();
-}
+inline recorder::Integer product(const DDim& dims) { return dims.Product(); }
 inline DDim slice_ddim(const DDim& dims, int begin, int end) {
   DDim part;
   for (int i = begin; i < end; ++i) part.extents.push_back(dims[i]);

@@ -24,7 +24,7 @@ from bngraph.checker.paddle_rule.tensors import (
     Recorded,
     UnknownError,
 )
-from bngraph.frontends.axes import flat
+from bngraph.frontends.axes import Dim, flat
 from bngraph.graph.node import Node
 from bngraph.graph.primitives import PRIMITIVES
 from bngraph.support.cache import DiskCache, cache_key
@@ -91,12 +91,16 @@ class RuleRecording:
         order = tuple(dict.fromkeys([*flat(setting.dims), *setting.sizes]))
         self.primitives = Primitives(self.path, case.dtype, order, is_pir)
         self._held: dict[int, Recorded | Node] = {}
+        self._extents: dict[Dim, int] = {}
         self.arguments = [self._argument(case, name) for name in setting.order]
 
     def _argument(self, case: PaddleCase, name: str) -> str:
         setting = case.setting
         if name in setting.floats:
             return f"{case.attributes[name]!r}@{self._hold(setting.floats[name])}"
+        if name == setting.shape_attribute:
+            extents = zip(case.shape, setting.dims, strict=True)
+            return " ".join([str(len(case.shape)), *itertools.starmap(self._extent_text, extents)])
         if name in case.attributes:
             return _attribute_text(case.attributes[name])
         array, value = case.tensors[name], setting.tensors[name]
@@ -110,15 +114,18 @@ class RuleRecording:
 
     def _tensor_text(self, tensor: Recorded) -> str:
         words = [self._hold(tensor), DTYPES.index(tensor.dtype), tensor.array.ndim]
-        extents = []
-        for length, known, dim in zip(
-            tensor.array.shape, tensor.static, tensor.value.dims, strict=True
-        ):
+        extents = zip(tensor.array.shape, tensor.value.dims, tensor.static, strict=True)
+        texts = [
+            self._extent_text(length, dim) if known else "-1" for length, dim, known in extents
+        ]
+        return " ".join([*map(str, words), *texts])
+
+    def _extent_text(self, length: int, dim: Dim) -> str:
+        if dim not in self._extents:
             node = self.path.extent(frozenset(dim))
             # A vector of extents has a fixed length, and no axis of the rule.
-            is_followed = node.op == "size" and "?" not in dim
-            extents.append(f"{length}@{self._hold(node) * is_followed}" if known else "-1")
-        return " ".join([*map(str, words), *extents])
+            self._extents[dim] = self._hold(node) if node.op == "size" and "?" not in dim else 0
+        return f"{length}@{self._extents[dim]}"
 
     def _read(self, item: Any) -> Any:
         if isinstance(item, list):

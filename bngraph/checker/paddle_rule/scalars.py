@@ -3,8 +3,11 @@
 import math
 import operator
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from bngraph.frontends.axes import Sizes, constant
 from bngraph.graph.formulas import formula
@@ -41,7 +44,9 @@ class CallPath:
         if math.isnan(value):
             self.stop("it has a constant that is NaN")
             return Quantity(value, ZERO)
-        return Quantity(value, _constant(value))
+        if (meant := _before_rounding(value)) != value:
+            self.assume(f"{value:.9g} stands for {self._show(_constant(meant))}")
+        return Quantity(value, _constant(meant))
 
     def assume(self, condition: str) -> None:
         self.conditions[condition] = None
@@ -121,3 +126,19 @@ def is_count(node: Node) -> bool:
 @lru_cache(1024, typed=True)
 def _constant(value: float) -> Node:
     return const(value) if isinstance(value, int) else constant(value)
+
+
+@lru_cache(1024, typed=True)
+def _before_rounding(value: float) -> float:
+    """What a C `float` stands for: a short decimal or fraction, or a root such as sqrt(2 / pi)."""
+    is_short = isinstance(value, int) or math.frexp(value)[0] * 2**16 % 1 == 0
+    if is_short or not 1e-37 < abs(value) < 1e37 or float(np.float32(value)) != value:
+        return value
+    squares = (
+        Fraction(value**2 / math.pi**power).limit_denominator(16) * math.pi**power
+        for power in (0, 1, -1, 2, -2)
+    )
+    guesses = [float(f"{value:.4g}"), float(Fraction(value).limit_denominator(64))]
+    guesses += [math.copysign(math.sqrt(each), value) for each in squares if abs(value) < 10]
+    guesses.append(float(f"{value:.6g}"))
+    return next((each for each in guesses if math.isclose(each, value, rel_tol=2**-23)), value)

@@ -14,6 +14,8 @@ from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, split_axes
 from bngraph.graph.node import Node, input_node, substitute
 from bngraph.graph.patterns import Pattern, is_run, is_run_item
 from bngraph.targets.frame import pattern_of
+from bngraph.targets.layer import Layer
+from bngraph.targets.paddle.catalogue import CATALOGUE, listed_for
 from bngraph.targets.paddle.schema.attributes import LISTS
 from bngraph.targets.paddle.schema.builtin import FLAT_TENSORS
 from bngraph.targets.paddle.schema.entry import Parameter
@@ -50,6 +52,16 @@ class CallSetting:
     weights: frozenset[str] = frozenset()
     # The open interval in which each of the rule's floats lies, if a test has narrowed it.
     spans: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    # An attribute that repeats the shape of the result, as that of `expand` does.
+    shape_attribute: str | None = None
+
+    def asides(self) -> list[str]:
+        """The intervals that leave out a float's default, which a proof may do without."""
+        return [
+            f"{low:g} < {name} < {high:g}".removeprefix("-inf < ").removesuffix(" < inf")
+            for name, (low, high) in self.spans.items()
+            if not low <= self.reference.sources[name].nominal <= high
+        ]
 
     def span(self, name: str) -> tuple[float, float]:
         is_epsilon = self.reference.sources[name].node in self.reference.epsilons
@@ -83,9 +95,12 @@ class CallSetting:
         """Where one of the rule's floats has this value, and so is no symbol."""
         theirs = next(k for k, node in self.floats.items() if node.attr == name)
         fixed = {**self.reference.fixed_floats, name: value}
+        reference = replace(self.reference, fixed_floats=fixed)
+        # They have the float as a symbol still, and are slow to derive again.
+        vars(reference)["gradients"] = self.reference.gradients
         return replace(
             self,
-            reference=replace(self.reference, fixed_floats=fixed),
+            reference=reference,
             floats={k: node for k, node in self.floats.items() if k != theirs},
             attributes={**self.attributes, theirs: value},
             spans={k: span for k, span in self.spans.items() if k != name},
@@ -221,6 +236,7 @@ class _Builder:
             frozenset(filter(None, map(operator.tensor_of, self.signature.broadcasting))),
             {f"{name} is {{}}": "broadcast" for name in stretched},
             weights,
+            shape_attribute=next((e.name for e in attributes.unread if e.name == "shape"), None),
         )
 
     def _tensor(self, name: str, stretched: Mapping[str, Dims], keeps: bool) -> Value | None:
@@ -228,6 +244,7 @@ class _Builder:
         node = meaning and self.operator.node(meaning, self.mode)
         if not meaning or not node:
             return None if name in self.match.optional else Value(input_node(UNSET), ((),))
+        node = self._lower_output() or node if name == "out" else node
         spelled, form = split_axes([node], self.runs)[node], self.layer.forms.get(meaning.name)
         if meaning.kind in ("input", "updated"):
             dims = self._input_dims(meaning.name, stretched)
@@ -238,6 +255,18 @@ class _Builder:
         if name in entry.no_need_buffer or (meaning.kind == "value" and self._is_left_unset(node)):
             spelled = input_node(UNSET)
         return Value(spelled, (flat(dims),) if name in FLAT_TENSORS.get(entry.name, ()) else dims)
+
+    def _lower_output(self) -> Node | None:
+        """In a double grad that gives `out` no gradient, it is still the operator's result."""
+        listed = listed_for(self.layer.rule)
+        if (
+            not listed
+            or not listed.name.endswith("_double")
+            or "out" in self.operator.gradients.values()
+        ):
+            return None
+        lower = Layer(CATALOGUE[listed.name.removesuffix("_double")].rule, {})
+        return next(iter(lower.traces[0].outputs.values()))
 
     def _is_left_unset(self, node: Node) -> bool:
         """Paddle leaves saved statistics uninitialised in a mode that passes the running ones."""

@@ -20,14 +20,15 @@ from bngraph.targets.paddle.schema.entry import Entry, Parameter
 
 __all__ = ["CppFunction", "code_only", "find_function"]
 
-# The text is compiled inside another namespace, where these stand for Paddle's.
+# The text is compiled inside another namespace, where these stand for Paddle's. They are inline,
+# so that a rule that is yet to be pasted into them sees its headers' helpers.
 _NAMESPACES = """\
 namespace common { using namespace ::common; }
 namespace phi { using namespace ::phi; }
-namespace paddle {
+inline namespace paddle {
 using namespace ::paddle;
-namespace primitive { using namespace ::rules::pir; }
-namespace prim { using namespace ::rules::prim; }
+inline namespace primitive { using namespace ::rules::pir; inline namespace details {} }
+inline namespace prim { using namespace ::rules::prim; }
 }"""
 _PROVIDED_ALIAS = re.compile(
     r"using\s+(Tensor|IntArray|Scalar|DataType|DataLayout|DDim|Place)\s*=[\s\w:]*::\1"

@@ -69,10 +69,55 @@ CASES = {
     ),
     "a wrong special case": (WRONG_IF("k == 3"), "refuted", "when k is 3"),
     "right only for the default": ("k = 2;", "refuted", "in every case"),
-    "a threshold on a float": (WRONG_IF("k > 100"), "tested", "compares k with 100"),
+    "a threshold on a float": (WRONG_IF("k > 100"), "refuted", "when k is above 100"),
+    "a narrow interval": (WRONG_IF("k > 7 && k < 7.001"), "refuted", "above 7 and below 7.001"),
+    "a bound itself": (WRONG_IF("k >= 5 && !(k > 5)"), "refuted", "when k is 5"),
+    "a clamped float": ("k = std::min(k, 50.0f);", "refuted", "above 50"),
+    "a float's sign": ("k = k < 0 ? -std::abs(k) : std::abs(k);", "proved", ""),
+    "a test on a computed float": (WRONG_IF("k * k > 1e4"), "tested", "compares"),
+    "a truncated float": (WRONG_IF("static_cast<int>(k) == 9"), "tested", "plain C++ number"),
     "a threshold on a size": (WRONG_IF("x.numel() > 1000"), "tested", "1000"),
-    "a size as an int": (WRONG_IF("int(x.numel()) == 1000"), "tested", "plain C++ number"),
-    "a remainder": (WRONG_IF("x.numel() % 64 == 0"), "tested", "plain C++ number"),
+    "a size as an int": (WRONG_IF("int(x.numel()) == 1000"), "tested", "compares"),
+    "a size as a short": (WRONG_IF("short(x.numel()) == 999"), "tested", "plain C++ number"),
+    "a size's bits": (WRONG_IF("(x.numel() | 1) == 999"), "tested", "plain C++ number"),
+    "a size as text": (WRONG_IF("std::to_string(x.numel()).size() > 4"), "tested", "plain"),
+    "an unsigned difference": (
+        "size_t one = 1;" + WRONG_IF("x.dims().size() == 1 && x.numel() - one * 900 < 9"),
+        "tested", "unsigned",
+    ),
+    "an unsigned rank": (
+        "int64_t last = -1;" + WRONG_IF("!(last + x.shape().size() < 0) && !x.dims().size()"),
+        "refuted", "rank=0",
+    ),
+    "a high rank": (WRONG_IF("x.dims().size() == 5"), "refuted", "when rank=5"),
+    "a rank that is not named": (WRONG_IF("x.dims().size() * 10 > 45"), "refuted", "rank=6"),
+    "a number that is never set": (
+        "int64_t total; if (x.dims().size()) total = 0; total += 1; k = k * total;",
+        "refuted", "reads a number that was never set",
+    ),
+    "a flag that is never set": (
+        "bool odd; if (x.dims().size()) odd = false;" + WRONG_IF("odd"), "refuted", "never set",
+    ),
+    "a tensor that is never set": (
+        "Tensor t; if (x.dims().size()) t = x;" + WRONG_IF("t.dims().size() != x.dims().size()"),
+        "refuted", "reads a tensor that was never set",
+    ),
+    "a constant from the first call": (
+        "static const bool is_half = is_half_dtype(x.dtype());" + WRONG_IF("is_half"),
+        "tested", "`static`",
+    ),
+    "a cache": (
+        "static std::map<int, int> seen;" + WRONG_IF("++seen[0] > 9999"), "tested", "`static`",
+    ),
+    "a static constant": ("static const double kOne = 1.0; k = k * kOne;", "proved", ""),
+    "a test on a type": (WRONG_IF("std::is_floating_point_v<float>"), "tested", "is_floating"),
+    "a whole shape as numbers": (
+        "if (x.dims().size() > 1) { auto n = sum<T>(cast<T>(shape64<T>(x), x.dtype()));"
+        "auto big = cast<T>(n > full_scalar<T>(999, x.dtype()), x.dtype());"
+        f"return set_output<T>({RIGHT} + big, x_grad); }}",
+        "tested", "whole shape",
+    ),
+    "a remainder": (WRONG_IF("x.numel() % 64 == 0"), "tested", "rounds"),
     "a quotient": (WRONG_IF("x.numel() / 1000"), "tested", "rounds"),
     "two equal sizes": (
         WRONG_IF("x.dims().size() > 1 && x.dims()[0] > 0 && x.dims()[0] == x.dims()[1]"),
@@ -106,6 +151,13 @@ def test_branches(tmp_path, name):
     [
         ("", "", None),
         ("std::sort(axes.begin(), axes.end());", "", "when axis is out of order"),
+        (
+            "  for (auto& i : axes) i += i < 0 ? rank : 0;",
+            "  std::sort(axes.begin(), axes.end()); for (auto& i : axes) i += i < 0 ? rank : 0;"
+            "if (!std::is_sorted(axes.begin(), axes.end())) return;",
+            "when axis is",
+        ),
+        ("Tensor count", "if (rank == 4 && axes.size() == 1) return; Tensor count", "rank=4"),
         ("if (!keepdim) dy", "dy", "keepdim=true"),
         ("axis.size() == 0 &&", "false &&", "axis is empty"),
     ],
@@ -159,9 +211,9 @@ def test_a_dtype_applies_and_a_device_is_refused(tmp_path):
 
 @pytest.mark.sample(0)
 def test_what_cannot_be_recorded_is_tested_on_the_wheel(tmp_path):
-    text = pointwise(result=f"where<T>(isfinite<T>(x), {RIGHT}, x)")
+    text = pointwise(result=f"squeeze<T>(concat<T>({{unsqueeze<T>({RIGHT}, {{0}})}}), {{0}})")
     output = check(tmp_path, text, scaled).outputs["dx"]
-    assert output.verdict == "tested" and "isfinite" in output.diagnosis
+    assert output.verdict == "tested" and "concat" in output.diagnosis
     with pytest.raises(bg.OptionError, match="--dtype float16 does not apply"):
         check(tmp_path, text, scaled, dtype="float16")
 
@@ -179,3 +231,112 @@ def test_a_gradient_never_takes_the_dtype_of_a_mask(tmp_path):
     """)
     text = bg.emit(gate, to="paddle", signature=entry)["gate_grad.h"]
     assert check(tmp_path, text, gate, signature=entry).verdict == "proved"
+
+
+CONDITIONS = {
+    "a size in an int": (
+        "auto n = 1; for (int e : x.shape()) n *= std::max(e, 1);",
+        f"{RIGHT} * n / full_scalar<T>(n, x.dtype())", "element counts fit in an int",
+    ),
+    "a product by accumulate": (
+        "auto s = x.shape(); int n = std::accumulate(s.begin(), s.end(), 1, std::multiplies<>());",
+        f"{RIGHT} * n / full_scalar<T>(n, x.dtype())", "element counts fit in an int",
+    ),
+    "a rounded constant": (
+        "float third = 1 / 3.0;", f"{RIGHT} * third * 3", "0.333333343 stands for",
+    ),
+    "a number beside a tensor": ("", f"{RIGHT} + 0.0", "not (some extent is dynamic)"),
+    "a refused float": (
+        'PADDLE_ENFORCE_LT(k, 9, "too steep");', RIGHT, "not (k is 9 or above 9)",
+    ),
+    "an attribute that may be a tensor": (
+        WRONG_IF("Scalar(k).FromTensor()"), RIGHT, "no attribute is given as a tensor",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("name", CONDITIONS)
+def test_what_a_proof_assumes_is_stated(tmp_path, name):
+    before, result, condition = CONDITIONS[name]
+    output = check(tmp_path, pointwise(before, result), scaled).outputs["dx"]
+    assert output.verdict == "proved", output.diagnosis
+    assert [each for each in output.conditions if condition in each], output.conditions
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize(
+    ("result", "verdict"),
+    [
+        (f"where<T>(isfinite<T>(x), {RIGHT}, x)", "proved"),
+        (f"where<T>(isnan<T>(log<T>(x + full_scalar<T>(50, x.dtype()))), x, {RIGHT})", "tested"),
+        (f"{RIGHT} * full_scalar<T>(1, DataType::INT64)", "proved"),
+        (f"{RIGHT} * cast<T>(x == x, DataType::INT64)", "refuted"),
+        (f"tile<T>(full_scalar<T>(1, x.dtype()), Longs(x.dims().size(), 1)) * {RIGHT}", "proved"),
+        (f"x.dtype() == DataType::COMPLEX64 ? conj<T>(x) : {RIGHT}", "proved"),
+    ],
+    ids=["isfinite", "isnan", "an int of rank 0", "an int tensor", "tile", "an untaken conj"],
+)
+def test_primitives(tmp_path, result, verdict):
+    assert check(tmp_path, pointwise(result=result), scaled).verdict == verdict
+
+
+@bg.rule(x="... c", w=bg.param("c", init=1))
+def weighted(x, w):
+    return x * w
+
+
+WEIGHTED = """template <typename T>
+void f_grad(const Tensor& x, const paddle::optional<Tensor>& w, const Tensor& out_grad,
+            Tensor* x_grad) {{
+  set_output<T>({} ? x : w ? out_grad * w.get() : out_grad, x_grad);
+}}""".format
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("test", "phrase"),
+    [
+        ("w && w->dims()[0] > 0 && x.shape().back() < 0", "only the first input is dynamic"),
+        ("!w && x.dtype() == DataType::FLOAT16", "w is absent, the dtype is float16"),
+    ],
+)
+def test_weights(tmp_path, test, phrase):
+    assert phrase in check(tmp_path, WEIGHTED(test), weighted).outputs["dx"].diagnosis
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize(
+    ("test", "verdict"),
+    [
+        ("false", "proved"),
+        ("x.dims().size() == 3 && y.dims().size() == 1", "refuted"),
+        ("y.dims().size() == 2 && x.dims().size() == 2 && x.dims()[0] == 1 && y.dims()[1] == 1 "
+         "&& out_grad.dims()[0] > 1 && out_grad.dims()[1] > 1", "refuted"),
+    ],
+)  # fmt: skip
+def test_broadcasting_and_an_optional_input(tmp_path, test, verdict):
+    text = f"""template <typename T>
+    void f_grad(const Tensor& x, const paddle::optional<Tensor>& y0, const Tensor& out_grad,
+                Tensor* x_grad) {{
+      if (!y0) return;
+      const Tensor y = y0.get();
+      if (!({test})) set_output<T>(reduce_as<T>(out_grad * y, x), x_grad);
+    }}"""
+    output = check(tmp_path, text, product, bind={"y0": "y"}).outputs["dx"]
+    assert output.verdict == verdict
+    assert list(output.conditions) == ["y0 is given"] * (verdict == "proved")
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize(
+    ("before", "conditions"),
+    [("", ["k != 0"]), ("if (k == 0) return set_output<T>(x * 0, x_grad);", [])],
+)
+def test_a_slope_of_a_power_that_is_undefined_at_zero(tmp_path, before, conditions):
+    @bg.rule(x="...")
+    def power(x, *, k=2.0):
+        return x**k
+
+    report = check(tmp_path, pointwise(before, "x.pow(k - 1) * k * out_grad"), power)
+    assert (report.verdict, list(report.outputs["dx"].conditions)) == ("proved", conditions)
