@@ -127,7 +127,7 @@ def run_on_wheel(
     cases, calls = wheel_cases(settings, with_programs=api == "pir"), list[WorkerCall]()
     for case in cases:
         wanted = [name in case.wanted for name in match.operator.entry.outputs]
-        route = case.route if isinstance(case.route, str) else "dynamic"
+        route = "dynamic" if isinstance(case.route, int) or case.route == "first" else case.route
         calls.append((list(case.tensors.values()), [*case.attributes.values(), *wanted], route))
     library = build([Unit(function.text, (function.name,), api)], folder)
     return Evidence(cases, run_calls(partial(load_library, library), calls, folder))

@@ -45,6 +45,10 @@ class PaddleCase:
     def shape(self) -> tuple[int, ...]:
         return shape_of(self.setting.dims, self.setting.sizes)
 
+    def number(self, name: str) -> float:
+        """The value of a float attribute."""
+        return np.asarray(self.attributes[name], float).item()
+
     def static(self, name: str) -> tuple[bool, ...]:
         value, first = self.setting.tensors[name], self.setting.dims
         dims = value.dims if value else ()

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from bngraph.checker.hazards import hazards
 from bngraph.checker.paddle_rule.cases import PaddleCase
 from bngraph.checker.paddle_rule.scalars import CallPath
@@ -20,7 +18,7 @@ def tests_passed(case: PaddleCase, path: CallPath) -> list[Node]:
     """What is known of the floats on this path. Other calls cover where it does not hold."""
     tests = []
     for theirs, node in case.setting.floats.items():
-        value, bounds = float(np.float64(case.attributes[theirs])), path.bounds.get(node.attr, ())
+        value, bounds = case.number(theirs), path.bounds.get(node.attr, ())
         for bound in (each for name, each in path.floats if name == node.attr):
             sides = (node, const(bound))[:: -1 if bound in bounds and value < bound else 1]
             tests.append(apply("gt" if bound in bounds else "ne", *sides))

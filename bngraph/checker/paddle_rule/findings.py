@@ -16,7 +16,7 @@ from bngraph.checker.proof import Proof
 from bngraph.checker.report import Counterexample, OutputReport, Report, Verdict
 from bngraph.checker.samples import Recipe
 from bngraph.checker.trials import Tester
-from bngraph.codegen.conditions import Conditions
+from bngraph.codegen.conditions import Clause, Conditions
 from bngraph.codegen.names import listing
 from bngraph.graph.evaluation import Array
 from bngraph.graph.signature import SwitchValue
@@ -25,7 +25,7 @@ from bngraph.targets.paddle.syntax import LOGIC
 # Relative errors. Above the first a result is wrong; above the second it lost float64's precision.
 _WRONG, _ROUNDED = 1e-5, 1e-10
 _SHOWN_CLAUSES = 4
-_LIMITS = {"{}", "rank={}", "the dtype is {}"}
+_LIMITS = {"{}", "rank={}", "the dtype is {}", "{} extent is 1"}
 _ROUTES = {
     "eager": "it runs eagerly",
     "static": "shapes are static",
@@ -71,7 +71,7 @@ class Findings:
         # A call that ends before it tests a float still has that float in some interval.
         for (theirs, low, high), text in sorted(spans.items(), key=lambda e: e[0][2] - e[0][1]):
             for row, case in zip(rows, self.cases, strict=True):
-                is_within = low < np.float64(case.attributes[theirs]) < high
+                is_within = low < case.number(theirs) < high
                 if is_within and row[f"{theirs} is {{}}"] == "as usual":
                     row[f"{theirs} is {{}}"] = text
         return rows
@@ -140,13 +140,13 @@ class Findings:
     def _judge(self, pointer: str) -> OutputReport:
         asked, faults = self._asked(pointer)
         refused = frozenset(i for i, fault in faults.items() if fault.is_refusal)
-        clauses, limits = self.conditions.cover(refused, asked) if refused else [], []
+        clauses, limits = self._cover(refused, asked) if refused else [], []
         attributes = self.match.operator.attributes
         own = {f"{each} is {{}}" for each in attributes.floats.values()}
         own |= {f"{self.match.names[each]}={{}}" for each in filter(None, [attributes.layout])}
         is_limit = all(clause and set(clause) <= _LIMITS | own for clause in clauses)
         if clauses and is_limit and not any("as usual" in v for e in clauses for v in e.values()):
-            # To refuse a rank, dtype, layout, float or dynamic shape gives no wrong gradient.
+            # To refuse a rank, dtype, layout, float or kind of shape gives no wrong gradient.
             left = refused
             for clause in clauses:
                 if met := frozenset(i for i in left if _meets(self._described[i], clause)):
@@ -241,13 +241,16 @@ class Findings:
             ] = None
         return None
 
-    def _when(self, failed: frozenset[int], within: frozenset[int]) -> str:
+    def _cover(self, failed: frozenset[int], within: frozenset[int]) -> list[Clause]:
         # A call that passes tells nothing if it has the same description as one that fails.
         alike = {tuple(self._described[i].values()) for i in failed}
-        within = failed | {i for i in within if tuple(self._described[i].values()) not in alike}
-        clauses = self.conditions.cover(failed, within)
+        others = {i for i in within if tuple(self._described[i].values()) not in alike}
+        return self.conditions.cover(failed, failed | others)
+
+    def _when(self, failed: frozenset[int], within: frozenset[int]) -> str:
+        clauses = self._cover(failed, within)
         if clauses == [{}]:
-            return "in every case" if failed == within and len(within) > 1 else "in the other cases"
+            return "in every case" if len(failed) > 1 else "in the other cases"
         shown = [
             self._phrase(self._narrowed(clause, failed)) for clause in clauses[:_SHOWN_CLAUSES]
         ]

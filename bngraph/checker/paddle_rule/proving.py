@@ -132,9 +132,7 @@ class Explorer:
             evidence.outcomes.append([np.asarray(e.array, float) if e else None for e in results])
             for pointer, result in zip(outputs, results, strict=True):
                 if result and pointer in wanted:
-                    tensor = self.match.operator.tensor_of(case.setting.gradients[pointer][0])
-                    if result.dtype != (case.dtype_of(tensor) if tensor else case.dtype):
-                        evidence.wrong_dtypes.add((index, pointer))
+                    self._check_dtype(index, pointer, result.dtype)
                     if (result, pointer) not in compared:
                         compared.add((result, pointer))
                         if _differs(result.array, case.expected[pointer]):
@@ -148,6 +146,18 @@ class Explorer:
             warning = "in float16 or bfloat16, the rule rounds a sum to that dtype"
             evidence.warnings[f"{warning}: widen it with ConvertToMT"] = None
         return recording
+
+    def _check_dtype(self, index: int, pointer: str, dtype: str) -> None:
+        case, operator = self.evidence.cases[index], self.match.operator
+        tensor = operator.tensor_of(case.setting.gradients[pointer][0])
+        if dtype == (case.dtype_of(tensor) if tensor else case.dtype):
+            return
+        # With no entry, it is only a guess that the forward saves its statistics in float32.
+        is_guessed = case.setting.statistics and not operator.entry.forward
+        if is_guessed and dtype == "float32" and case.dtype in HALVES:
+            self.evidence.conditions[f"the dtype is not {case.dtype}"] = None
+        else:
+            self.evidence.wrong_dtypes.add((index, pointer))
 
     def _prove(self, case: PaddleCase, pointer: str, result: Recorded, path: CallPath) -> Proof:
         setting = case.setting
@@ -180,10 +190,10 @@ def _other_ways(case: PaddleCase, path: CallPath) -> tuple[CallSetting, list[Cal
         if low < value < high or is_unbounded or (math.isinf(value) and value in (low, high)):
             others.append(setting.with_float(name, value))
     for theirs, node in setting.floats.items():
-        (low, high), value = setting.span(node.attr), case.attributes[theirs]
+        (low, high), value = setting.span(node.attr), case.number(theirs)
         inner = sorted(each for each in path.bounds.get(node.attr, ()) if low < each < high)
         for below, above in itertools.pairwise([low, *inner, high] if inner else ()):
-            if isinstance(value, float) and below < value < above:
+            if below < value < above:
                 own = own.with_span(node.attr, below, above)
             else:
                 others.append(setting.with_span(node.attr, below, above))

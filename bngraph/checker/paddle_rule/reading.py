@@ -23,7 +23,7 @@ _UNSEEN = re.compile(
 _STATIC = re.compile(r"\bstatic\b((?:<[^;=]*?>|[^;={(<])*)(?=([^;]*))")
 _DEFINITION = re.compile(r"\([^;]*?\)[\w\s:<>&*-]*\{")
 # Paddle's tensors have at most 9 dimensions.
-_RANK = re.compile(r"(?<![\w.])(?<!full_scalar<T>\()([2-9])[uUlL]*(?![\w.])")
+_RANK = re.compile(r"(?<![\w.])(?<!full_scalar<T>\()(?<!VLOG\()([2-9])[uUlL]*(?![\w.])")
 
 
 def unseen_input(function: CppFunction) -> str:

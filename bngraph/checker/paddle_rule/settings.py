@@ -145,14 +145,17 @@ class _Builder:
         self.dims = self._dims(self.signature.first.pattern)
 
     def stretchings(self, is_for_proof: bool) -> Iterator[dict[str, Dims]]:
-        """Each way to broadcast one input, up to rank 2 or 3; and two against each other."""
+        """Each way to broadcast one input, up to rank 3, and some above; and two against each other."""
         yield {}
         names = self.signature.broadcasting
         dims = self._dims(self.signature.inputs[names[0]].pattern) if names else ()
-        if len(names) < 2 or len(dims) > 2 + is_for_proof:
+        if len(names) < 2 or (len(dims) > 2 and not is_for_proof):
             return
-        padded = itertools.product(*((dim, ()) for dim in dims))
+        padded = list(itertools.product(*((dim, ()) for dim in dims)))
         ways = dict.fromkeys(each[start:] for each in padded for start in range(len(dims) + 1))
+        if len(dims) > 3:
+            alone = [each for each in padded if sum(map(bool, each)) == 1]
+            ways = dict.fromkeys([*(dims[start:] for start in range(len(dims) + 1)), *alone])
         yield from ({name: way} for name in names for way in ways if way != dims)
         if len(dims) == 2:
             column, rows = (dims[0], ()), [(dims[1],), ((), dims[1])][: 1 + is_for_proof]

@@ -408,7 +408,7 @@ def _scan(op: Any, array: Array, place: int, exclusive: Quantity, reverse: Quant
     totals = op.accumulate(np.moveaxis(array, place, 0)[::step], dtype=float)
     if exclusive.value:
         totals = np.concatenate([np.full_like(totals[:1], op.identity), totals[:-1]])
-    return np.moveaxis(totals[::step], 0, place)
+    return np.moveaxis(np.asarray(totals)[::step], 0, place)
 
 
 def _single(number: Quantity) -> Quantity:

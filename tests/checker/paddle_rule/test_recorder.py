@@ -1,5 +1,7 @@
 """What a recording may prove, and what must stop it."""
 
+import math
+
 import pytest
 
 import bngraph as bg
@@ -249,6 +251,10 @@ CONDITIONS = {
     "a refused float": (
         'PADDLE_ENFORCE_LT(k, 9, "too steep");', RIGHT, "not (k is 9 or above 9)",
     ),
+    "a refused size": (
+        'PADDLE_ENFORCE(x.shape().empty() || x.shape()[0] != 1, "too short");', RIGHT,
+        "some extent is 1",
+    ),
     "an attribute that may be a tensor": (
         WRONG_IF("Scalar(k).FromTensor()"), RIGHT, "no attribute is given as a tensor",
     ),
@@ -311,6 +317,7 @@ def test_weights(tmp_path, test, phrase):
     [
         ("false", "proved"),
         ("x.dims().size() == 3 && y.dims().size() == 1", "refuted"),
+        ("x.dims().size() == 4 && y.dims().size() == 1", "refuted"),
         ("y.dims().size() == 2 && x.dims().size() == 2 && x.dims()[0] == 1 && y.dims()[1] == 1 "
          "&& out_grad.dims()[0] > 1 && out_grad.dims()[1] > 1", "refuted"),
     ],
@@ -340,3 +347,12 @@ def test_a_slope_of_a_power_that_is_undefined_at_zero(tmp_path, before, conditio
 
     report = check(tmp_path, pointwise(before, "x.pow(k - 1) * k * out_grad"), power)
     assert (report.verdict, list(report.outputs["dx"].conditions)) == ("proved", conditions)
+
+
+@pytest.mark.sample(0)
+def test_a_float_that_the_forward_sets_apart_and_the_rule_does_not(tmp_path):
+    @bg.rule(x="...")
+    def limited(x, *, k=2.0):
+        return bg.where(k == math.inf, x, k * x * x)
+
+    assert check(tmp_path, pointwise(), limited).verdict != "proved"

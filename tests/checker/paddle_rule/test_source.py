@@ -67,7 +67,7 @@ FILES = {
         "refuted",
     ),
     "a header of a header": (
-        {"r.h": '#include "more/a.h"' + RULE("2").replace("out_grad *", "ConvertToMT<T>(out_grad) *"),
+        {"r.h": '#include "more/a.h"' + RULE("2").replace("* x *", "* ConvertToMT<T>(x) *"),
          "more/a.h": '#pragma once\n#include "b.h"\n#include "a.h"\n',
          "more/b.h": "template <class T> Tensor ConvertToMT(const Tensor& x) { return x + x; }"},
         "refuted",

@@ -120,7 +120,10 @@ def test_a_hand_written_rule_in_a_larger_file(tmp_path):
     )
     assert verdicts(report) == {"dx": "proved", "dscale": "proved"}
     assert any("static width" in each and "shapes are dynamic" in each for each in report.warnings)
-    assert any("shapes are dynamic" in each for each in report.outputs["dx"].conditions)
+    conditions = "; ".join(report.outputs["dx"].conditions)
+    assert "not (shapes are dynamic" in conditions and "the dtype is not float16" in conditions
+    # Of the later extents it refuses only the last, at any rank.
+    assert "later extent" in conditions and "rank=1 or 2," not in conditions
 
 
 @pytest.mark.sample(0)
