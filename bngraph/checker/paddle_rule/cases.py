@@ -47,7 +47,7 @@ class PaddleCase:
 
     def number(self, name: str) -> float:
         """The value of a float attribute."""
-        return np.asarray(self.attributes[name], float).item()
+        return float(np.asarray(self.attributes[name]))
 
     def static(self, name: str) -> tuple[bool, ...]:
         value, first = self.setting.tensors[name], self.setting.dims

@@ -184,7 +184,7 @@ def _other_ways(case: PaddleCase, path: CallPath) -> tuple[CallSetting, list[Cal
     """The part of the setting that takes this path, and settings that cover the rest."""
     own = setting = case.setting
     others = [setting.with_one(axis) for axis in path.ones]
-    for name, value in path.floats:
+    for name, value in [*path.floats, *setting.infinite_floats()]:
         low, high = setting.span(name)
         is_unbounded = name not in setting.spans and name not in path.bounds
         if low < value < high or is_unbounded or (math.isinf(value) and value in (low, high)):

@@ -11,12 +11,12 @@ from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.placements import PaddleShapes, placements
 from bngraph.checker.reference import Reference, reference_at, spelled_dims, spelled_sizes, stretch
 from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, split_axes
-from bngraph.graph.node import Node, input_node, substitute
+from bngraph.graph.node import INFINITY, Node, input_node, substitute, walk
 from bngraph.graph.patterns import Pattern, is_run, is_run_item
 from bngraph.targets.frame import pattern_of
 from bngraph.targets.layer import Layer
 from bngraph.targets.paddle.catalogue import CATALOGUE, listed_for
-from bngraph.targets.paddle.schema.attributes import LISTS
+from bngraph.targets.paddle.schema.attributes import INTEGERS, LISTS
 from bngraph.targets.paddle.schema.builtin import FLAT_TENSORS
 from bngraph.targets.paddle.schema.entry import Parameter
 from bngraph.targets.saving import statistics_among
@@ -62,6 +62,13 @@ class CallSetting:
             for name, (low, high) in self.spans.items()
             if not low <= self.reference.sources[name].nominal <= high
         ]
+
+    def infinite_floats(self) -> list[tuple[str, float]]:
+        """Those that the forward sets apart. A proof with a symbol holds for finite values."""
+        tests = [walk([e]) for e in self.reference.forward if e.boolean and not e.axes]
+        tested = {node for nodes in tests if INFINITY in nodes for node in nodes}
+        names = [node.attr for node in self.floats.values() if node in tested]
+        return list(itertools.product(names, (math.inf, -math.inf)))
 
     def span(self, name: str) -> tuple[float, float]:
         is_epsilon = self.reference.sources[name].node in self.reference.epsilons
@@ -145,7 +152,7 @@ class _Builder:
         self.dims = self._dims(self.signature.first.pattern)
 
     def stretchings(self, is_for_proof: bool) -> Iterator[dict[str, Dims]]:
-        """Each way to broadcast one input, up to rank 3, and some above; and two against each other."""
+        """Ways to broadcast one input, which are all up to rank 3; and two against each other."""
         yield {}
         names = self.signature.broadcasting
         dims = self._dims(self.signature.inputs[names[0]].pattern) if names else ()
@@ -291,6 +298,7 @@ class _Builder:
         if parameter.type in LISTS:
             return ()
         try:
-            return text == "true" if parameter.type == "bool" else float(text.removesuffix("f"))
+            number = int if parameter.type in INTEGERS else float
+            return text == "true" if parameter.type == "bool" else number(text.removesuffix("f"))
         except ValueError:
             return 0

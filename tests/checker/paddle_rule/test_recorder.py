@@ -355,4 +355,4 @@ def test_a_float_that_the_forward_sets_apart_and_the_rule_does_not(tmp_path):
     def limited(x, *, k=2.0):
         return bg.where(k == math.inf, x, k * x * x)
 
-    assert check(tmp_path, pointwise(), limited).verdict != "proved"
+    assert "when k is inf" in check(tmp_path, pointwise(), limited).outputs["dx"].diagnosis
