@@ -18,10 +18,15 @@
 #include "paddle/common/enforce.h"
 #include "paddle/fluid/pir/dialect/operator/ir/op_type.h"
 #include "paddle/phi/api/include/api.h"
+#include "paddle/phi/common/amp_type_traits.h"
 #include "paddle/phi/core/extended_tensor.h"
 #include "paddle/pir/include/core/value.h"
 
 using Longs = std::vector<int64_t>;
+
+namespace phi::funcs {
+DDim BroadcastTwoDims(const DDim&, const DDim&, int axis = -1);
+}
 
 namespace paddle::primitive {
 // The members mirror the library's class, which supplies the virtual functions.
