@@ -93,10 +93,10 @@ class CallPath:
 
     def _is_settled(self, relation: str, left: Quantity, right: Quantity) -> bool:
         holds = getattr(operator, relation)
+        mirrored = relation.translate(str.maketrans("lg", "gl"))
         if left.node is right.node or left.node.op == right.node.op == "const":
             return True
         if left.node.op == "const" or (right.node.op == "input" and not left.node.axes):
-            mirrored = relation.translate(str.maketrans("lg", "gl"))
             return left.node.op != "input" and self._is_settled(mirrored, right, left)
         is_literal = right.node.op == "const" or math.isinf(right.value)
         if left.node.op == "input" and is_literal:
@@ -104,16 +104,34 @@ class CallPath:
             if relation not in ("eq", "ne") and math.isfinite(right.value):
                 self.bounds.setdefault(left.node.attr, set()).add(right.value)
             return left.value != right.value
+        # The count of a partly dynamic shape is a negative multiple of a size.
+        if left.node.op == "mul" and right.node.op == "const" and (found := _multiple(left.node)):
+            factor, axes = found
+            bound = right.node.attr / factor
+            sides = Quantity(0, size(axes)), Quantity(float(bound), const(bound))
+            return self._is_settled(relation if factor > 0 else mirrored, *sides)
         if left.node.op != "size" or right.node.op != "const":
             return False
-        bound = math.floor(right.value)
-        lengths = [max(2, length) for length in (2, bound, bound + 1)]
+        below = math.floor(right.value)
+        lengths = [max(2, length) for length in (2, below, below + 1)]
         if holds(1, right.value) != holds(2, right.value):
             self.ones |= dict.fromkeys(sorted(left.node.attr - self.pinned.keys()))
         return len({holds(length, right.value) for length in lengths}) == 1
 
     def _show(self, node: Node) -> str:
         return formula(node, {}, tuple(self.sizes))
+
+
+def _multiple(node: Node) -> tuple[Fraction, frozenset[str]] | None:
+    """A constant other than 0, and distinct axes, whose product this is."""
+    if node.op == "size":
+        return Fraction(1), node.attr
+    if node.op == "const" and node.attr:
+        return node.attr, frozenset()
+    left, right = map(_multiple, node.args) if node.op == "mul" else (None, None)
+    if left and right and not left[1] & right[1]:
+        return left[0] * right[0], left[1] | right[1]
+    return None
 
 
 def is_count(node: Node) -> bool:

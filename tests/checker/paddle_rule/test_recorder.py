@@ -80,6 +80,8 @@ CASES = {
     "a truncated float": (WRONG_IF("static_cast<int>(k) == 9"), "tested", "plain C++ number"),
     "a threshold on a size": (WRONG_IF("x.numel() > 1000"), "tested", "1000"),
     "a size as an int": (WRONG_IF("int(x.numel()) == 1000"), "tested", "compares"),
+    "a test for no elements": ("if (x.numel() == 0) return by_pass<T>(x, x_grad);", "proved", ""),
+    "a multiple of a size": (WRONG_IF("x.numel() * -3 < -3000"), "tested", "compares"),
     "a size as a short": (WRONG_IF("short(x.numel()) == 999"), "tested", "plain C++ number"),
     "a size's bits": (WRONG_IF("(x.numel() | 1) == 999"), "tested", "plain C++ number"),
     "a size as text": (WRONG_IF("std::to_string(x.numel()).size() > 4"), "tested", "plain"),
