@@ -153,7 +153,8 @@ class Findings:
                     when, left = self._phrase(self._narrowed(clause, refused)), left - met
                     self.warnings[f"the rule {faults[min(met)].kind} when {when}"] = None
                     limits.append(f"not ({when})")
-            asked, faults = asked - refused, {i: f for i, f in faults.items() if i not in refused}
+            stated = refused - left
+            asked, faults = asked - stated, {i: f for i, f in faults.items() if i not in stated}
         if not faults:
             return self._agreement(pointer, sorted(asked), limits)
         sentences = [f"{what} {when}" for what, when, _ in self._describe(pointer, asked, faults)]
