@@ -16,7 +16,7 @@ from bngraph.checker.proof import Proof
 from bngraph.checker.report import Counterexample, OutputReport, Report, Verdict
 from bngraph.checker.samples import Recipe
 from bngraph.checker.trials import Tester
-from bngraph.codegen.conditions import Conditions
+from bngraph.codegen.conditions import Clause, Conditions
 from bngraph.codegen.names import listing
 from bngraph.graph.evaluation import Array
 from bngraph.graph.signature import SwitchValue
@@ -25,12 +25,13 @@ from bngraph.targets.paddle.syntax import LOGIC
 # Relative errors. Above the first a result is wrong; above the second it lost float64's precision.
 _WRONG, _ROUNDED = 1e-5, 1e-10
 _SHOWN_CLAUSES = 4
-_LIMITS = {"{}", "rank={}", "the dtype is {}"}
+_LIMITS = {"{}", "rank={}", "the dtype is {}", "{} extent is 1"}
 _ROUTES = {
     "eager": "it runs eagerly",
     "static": "shapes are static",
     "batch": "the batch size is dynamic",
     "dynamic": "shapes are dynamic",
+    "first": "only the first input is dynamic",
 }
 
 
@@ -60,7 +61,20 @@ class Findings:
         settings = dict.fromkeys(case.setting for case in self.cases)
         optional = dict.fromkeys(name for each in settings for name in each.absent)
         facts = dict.fromkeys(phrase for each in settings for phrase in each.facts)
-        return [self._factors(case, optional, facts) for case in self.cases]
+        spans = {
+            (theirs, *each.spans[node.attr]): each.facts[f"{theirs} is {{}}"]
+            for each in settings
+            for theirs, node in each.floats.items()
+            if node.attr in each.spans
+        }
+        rows = [self._factors(case, optional, facts) for case in self.cases]
+        # A call that ends before it tests a float still has that float in some interval.
+        for (theirs, low, high), text in sorted(spans.items(), key=lambda e: e[0][2] - e[0][1]):
+            for row, case in zip(rows, self.cases, strict=True):
+                is_within = low < case.number(theirs) < high
+                if is_within and row[f"{theirs} is {{}}"] == "as usual":
+                    row[f"{theirs} is {{}}"] = text
+        return rows
 
     def _factors(
         self, case: PaddleCase, optional: Collection[str], facts: Collection[str]
@@ -126,13 +140,21 @@ class Findings:
     def _judge(self, pointer: str) -> OutputReport:
         asked, faults = self._asked(pointer)
         refused = frozenset(i for i, fault in faults.items() if fault.is_refusal)
-        clauses, limits = self.conditions.cover(refused, asked) if refused else [], []
-        if clauses and all(clause and set(clause) <= _LIMITS for clause in clauses):
-            # To refuse a rank, a dtype or a dynamic shape is a limit, and gives no wrong gradient.
-            when = self._when(refused, asked)
-            self.warnings[f"the rule {faults[min(refused)].kind} {when}"] = None
-            limits = [f"not ({_phrase(clause)})" for clause in clauses]
-            asked, faults = asked - refused, {i: f for i, f in faults.items() if i not in refused}
+        clauses, limits = self._cover(refused, asked) if refused else [], []
+        attributes = self.match.operator.attributes
+        own = {f"{each} is {{}}" for each in attributes.floats.values()}
+        own |= {f"{self.match.names[each]}={{}}" for each in filter(None, [attributes.layout])}
+        is_limit = all(clause and set(clause) <= _LIMITS | own for clause in clauses)
+        if clauses and is_limit and not any("as usual" in v for e in clauses for v in e.values()):
+            # To refuse a rank, dtype, layout, float or kind of shape gives no wrong gradient.
+            left = refused
+            for clause in clauses:
+                if met := frozenset(i for i in left if _meets(self._described[i], clause)):
+                    when, left = self._phrase(self._narrowed(clause, refused)), left - met
+                    self.warnings[f"the rule {faults[min(met)].kind} when {when}"] = None
+                    limits.append(f"not ({when})")
+            stated = refused - left
+            asked, faults = asked - stated, {i: f for i, f in faults.items() if i not in stated}
         if not faults:
             return self._agreement(pointer, sorted(asked), limits)
         sentences = [f"{what} {when}" for what, when, _ in self._describe(pointer, asked, faults)]
@@ -160,6 +182,8 @@ class Findings:
                 conditions += [f"{axis} == {length}" for axis, length in lengths if length > 1]
             elif explored:
                 conditions += [f"{ours} != {value}" for ours, value in explored.items()]
+            elif aside := setting.asides():
+                conditions.append(f"not ({' and '.join(aside)})")
             else:
                 obstacle = proof.obstacles[name]
         if obstacle:
@@ -180,7 +204,9 @@ class Findings:
             return "", ""
         index = min(traced, key=lambda i: (abs(len(self.cases[i].shape) - 3), i))
         setting = self.cases[index].setting
-        if setting.reference.untaken:
+        is_whole = len(setting.reference.seeds) == len(setting.reference.having("cotangent"))
+        is_finite = np.isfinite([*setting.reference.fixed_floats.values()]).all()
+        if setting.reference.untaken or not is_whole or not is_finite:
             return "", ""
         reference = replace(setting.reference, fixed_sizes=setting.pinned)
         tester = Tester(Formula(reference, {}, traced[index].gradients), Handover())
@@ -216,16 +242,30 @@ class Findings:
             ] = None
         return None
 
-    def _when(self, failed: frozenset[int], within: frozenset[int]) -> str:
+    def _cover(self, failed: frozenset[int], within: frozenset[int]) -> list[Clause]:
         # A call that passes tells nothing if it has the same description as one that fails.
         alike = {tuple(self._described[i].values()) for i in failed}
-        within = failed | {i for i in within if tuple(self._described[i].values()) not in alike}
-        clauses = self.conditions.cover(failed, within)
+        others = {i for i in within if tuple(self._described[i].values()) not in alike}
+        return self.conditions.cover(failed, failed | others)
+
+    def _when(self, failed: frozenset[int], within: frozenset[int]) -> str:
+        clauses = self._cover(failed, within)
         if clauses == [{}]:
-            return "in every case" if failed == within and len(within) > 1 else "in the other cases"
-        shown = [_phrase(self._narrowed(clause, failed)) for clause in clauses[:_SHOWN_CLAUSES]]
+            return "in every case" if len(failed) > 1 else "in the other cases"
+        shown = [
+            self._phrase(self._narrowed(clause, failed)) for clause in clauses[:_SHOWN_CLAUSES]
+        ]
         return (
             f"when {'; or when '.join(shown)}{'; and in other cases' * (len(clauses) > len(shown))}"
+        )
+
+    def _phrase(self, clause: Mapping[str, Sequence[SwitchValue]]) -> str:
+        routes = set(clause.get("{}", ()))
+        if len(routes) > 2 and _ROUTES["static"] not in routes:
+            tried = {row["{}"] for row in self._described} - {_ROUTES["static"]}
+            clause = {**clause, "{}": ["some extent is dynamic"]} if routes == tried else clause
+        return ", ".join(
+            key.format(" or ".join(map(str, clause[key]))) for key in reversed(list(clause))
         )
 
     def _narrowed(
@@ -233,7 +273,7 @@ class Findings:
     ) -> dict[str, list[SwitchValue]]:
         """Without the values that no case has beside the clause's others."""
         rows = [self._described[i] for i in failed]
-        met = [row for row in rows if all(row[key] in clause[key] for key in clause)]
+        met = [row for row in rows if _meets(row, clause)]
         return {
             key: [v for v in clause[key] if any(row[key] == v for row in met)] for key in clause
         }
@@ -250,10 +290,8 @@ class Findings:
         )
 
 
-def _phrase(clause: Mapping[str, Sequence[SwitchValue]]) -> str:
-    return ", ".join(
-        key.format(" or ".join(map(str, clause[key]))) for key in reversed(list(clause))
-    )
+def _meets(row: Mapping[str, SwitchValue], clause: Mapping[str, Sequence[SwitchValue]]) -> bool:
+    return all(row[key] in values for key, values in clause.items())
 
 
 def _route_text(case: PaddleCase) -> str:

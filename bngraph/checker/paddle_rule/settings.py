@@ -1,7 +1,8 @@
 """The ways in which an operator can be called, each with its arguments as nodes."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,10 +11,12 @@ from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.placements import PaddleShapes, placements
 from bngraph.checker.reference import Reference, reference_at, spelled_dims, spelled_sizes, stretch
 from bngraph.frontends.axes import Dim, Dims, Sizes, Value, flat, split_axes
-from bngraph.graph.node import Node, input_node, substitute
+from bngraph.graph.node import INFINITY, Node, input_node, substitute, walk
 from bngraph.graph.patterns import Pattern, is_run, is_run_item
 from bngraph.targets.frame import pattern_of
-from bngraph.targets.paddle.schema.attributes import LISTS
+from bngraph.targets.layer import Layer
+from bngraph.targets.paddle.catalogue import CATALOGUE, listed_for
+from bngraph.targets.paddle.schema.attributes import INTEGERS, LISTS
 from bngraph.targets.paddle.schema.builtin import FLAT_TENSORS
 from bngraph.targets.paddle.schema.entry import Parameter
 from bngraph.targets.saving import statistics_among
@@ -45,6 +48,37 @@ class CallSetting:
     broadcasting: frozenset[str]
     # What sets it apart from the usual ones, as phrases with their values.
     facts: Mapping[str, str] = field(default_factory=dict)
+    # The tensors that may be static where the first input is dynamic.
+    weights: frozenset[str] = frozenset()
+    # The open interval in which each of the rule's floats lies, if a test has narrowed it.
+    spans: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    # An attribute that repeats the shape of the result, as that of `expand` does.
+    shape_attribute: str | None = None
+
+    def asides(self) -> list[str]:
+        """The intervals that leave out a float's default, which a proof may do without."""
+        return [
+            f"{low:g} < {name} < {high:g}".removeprefix("-inf < ").removesuffix(" < inf")
+            for name, (low, high) in self.spans.items()
+            if not low <= self.reference.sources[name].nominal <= high
+        ]
+
+    def infinite_floats(self) -> list[tuple[str, float]]:
+        """Those that the forward sets apart. A proof with a symbol holds for finite values."""
+        tests = [walk([e]) for e in self.reference.forward if e.boolean and not e.axes]
+        tested = {node for nodes in tests if INFINITY in nodes for node in nodes}
+        names = [node.attr for node in self.floats.values() if node in tested]
+        return list(itertools.product(names, (math.inf, -math.inf)))
+
+    def span(self, name: str) -> tuple[float, float]:
+        is_epsilon = self.reference.sources[name].node in self.reference.epsilons
+        return self.spans.get(name, (0 if is_epsilon else -math.inf, math.inf))
+
+    def with_span(self, name: str, low: float, high: float) -> "CallSetting":
+        theirs = next(k for k, node in self.floats.items() if node.attr == name)
+        sides = [f"above {low:g}"] * (low > -math.inf) + [f"below {high:g}"] * (high < math.inf)
+        facts = {**self.facts, f"{theirs} is {{}}": " and ".join(sides)}
+        return replace(self, spans={**self.spans, name: (low, high)}, facts=facts)
 
     def with_one(self, axis: str) -> "CallSetting":
         """Where an axis has length 1, and so is gone from every node."""
@@ -68,16 +102,23 @@ class CallSetting:
         """Where one of the rule's floats has this value, and so is no symbol."""
         theirs = next(k for k, node in self.floats.items() if node.attr == name)
         fixed = {**self.reference.fixed_floats, name: value}
+        reference = replace(self.reference, fixed_floats=fixed)
+        # They have the float as a symbol still, and are slow to derive again.
+        vars(reference)["gradients"] = self.reference.gradients
         return replace(
             self,
-            reference=replace(self.reference, fixed_floats=fixed),
+            reference=reference,
             floats={k: node for k, node in self.floats.items() if k != theirs},
             attributes={**self.attributes, theirs: value},
+            spans={k: span for k, span in self.spans.items() if k != name},
             facts={**self.facts, f"{theirs} is {{}}": f"{value:g}"},
         )
 
 
-def call_settings(match: Match, options: Mapping[str, Any]) -> Iterator[CallSetting]:
+def call_settings(
+    match: Match, options: Mapping[str, Any], ranks: Collection[int] | None = None
+) -> Iterator[CallSetting]:
+    """With `ranks`, all that a proof at those needs. Without, fewer, which is enough for tests."""
     operator, layer = match.operator, match.operator.layer
     cotangents = [k for k, meaning in operator.meanings.items() if meaning.kind == "cotangent"]
     tensors = [*map(operator.tensor_of, layer.with_role("param")), *cotangents]
@@ -85,12 +126,13 @@ def call_settings(match: Match, options: Mapping[str, Any]) -> Iterator[CallSett
     counts = range(len(optional) + 1)
     absences = [each for count in counts for each in itertools.combinations(optional, count)]
     can_keep = any(each.name == "keepdim" for each in operator.entry.attributes)
-    for placement, mode in itertools.product(placements(operator), range(len(layer.settings))):
+    modes = range(len(layer.settings))
+    for placement, mode in itertools.product(placements(operator, ranks), modes):
         if any(options.get(name, value) != value for name, value in layer.settings[mode].items()):
             continue
         builder = _Builder(match, placement, mode)
         for stretched, keeps, absent in itertools.product(
-            builder.stretchings(), (False, True)[: 1 + can_keep], absences
+            builder.stretchings(ranks is not None), (False, True)[: 1 + can_keep], absences
         ):
             if builder.reference.allows(builder.sizes) and not set(cotangents) <= set(absent):
                 yield builder.setting(stretched, {"keepdim": keeps} if can_keep else {}, absent)
@@ -109,18 +151,23 @@ class _Builder:
         self.sizes = {axis: sizes[axis] for axis in self.reference.axes}
         self.dims = self._dims(self.signature.first.pattern)
 
-    def stretchings(self) -> Iterator[dict[str, Dims]]:
-        """Up to rank 2, each way to broadcast one input; and two against each other."""
+    def stretchings(self, is_for_proof: bool) -> Iterator[dict[str, Dims]]:
+        """Ways to broadcast one input, which are all up to rank 3; and two against each other."""
         yield {}
         names = self.signature.broadcasting
         dims = self._dims(self.signature.inputs[names[0]].pattern) if names else ()
-        if len(names) < 2 or len(dims) > 2:
+        if len(names) < 2 or (len(dims) > 2 and not is_for_proof):
             return
-        padded = itertools.product(*((dim, ()) for dim in dims))
+        padded = list(itertools.product(*((dim, ()) for dim in dims)))
         ways = dict.fromkeys(each[start:] for each in padded for start in range(len(dims) + 1))
+        if len(dims) > 3:
+            alone = [each for each in padded if sum(map(bool, each)) == 1]
+            ways = dict.fromkeys([*(dims[start:] for start in range(len(dims) + 1)), *alone])
         yield from ({name: way} for name in names for way in ways if way != dims)
         if len(dims) == 2:
-            yield {names[0]: (dims[0], ()), names[1]: (dims[1],)}
+            column, rows = (dims[0], ()), [(dims[1],), ((), dims[1])][: 1 + is_for_proof]
+            for first, second in (names[:2], names[1::-1])[: 1 + is_for_proof]:
+                yield from ({first: column, second: row} for row in rows)
 
     def _dims(self, pattern: Pattern) -> Dims:
         dims = spelled_dims(self.placement.layout.arrange(pattern), self.runs)
@@ -171,6 +218,13 @@ class _Builder:
             reference = replace(reference, simplified=dict)
         varied = {**attributes.setting(self.layer.settings[self.mode]), **self.placement.attributes}
         fixed = [*reference.fixed_sizes, *attributes.sizes]
+        inputs = {name: each.name for name, each in meanings.items() if each.kind == "input"}
+        statistics = {
+            name
+            for name, each in meanings.items()
+            if each.kind in ("value", "updated") and each.name not in self.layer.outputs
+        }
+        weights = frozenset(k for k, v in inputs.items() if v != next(iter(self.signature.inputs)))
         return CallSetting(
             reference,
             self.sizes,
@@ -187,13 +241,12 @@ class _Builder:
                 for pointer, name in operator.gradients.items()
                 if name and name not in missing
             },
-            frozenset(
-                name
-                for name, each in meanings.items()
-                if each.kind in ("value", "updated") and each.name not in self.layer.outputs
-            ),
+            # Paddle's batch norm takes its parameters in float32 too.
+            frozenset(statistics).union(weights if entry.name == "batch_norm_grad" else ()),
             frozenset(filter(None, map(operator.tensor_of, self.signature.broadcasting))),
             {f"{name} is {{}}": "broadcast" for name in stretched},
+            weights,
+            shape_attribute=next((e.name for e in attributes.unread if e.name == "shape"), None),
         )
 
     def _tensor(self, name: str, stretched: Mapping[str, Dims], keeps: bool) -> Value | None:
@@ -201,6 +254,7 @@ class _Builder:
         node = meaning and self.operator.node(meaning, self.mode)
         if not meaning or not node:
             return None if name in self.match.optional else Value(input_node(UNSET), ((),))
+        node = self._lower_output() or node if name == "out" else node
         spelled, form = split_axes([node], self.runs)[node], self.layer.forms.get(meaning.name)
         if meaning.kind in ("input", "updated"):
             dims = self._input_dims(meaning.name, stretched)
@@ -211,6 +265,18 @@ class _Builder:
         if name in entry.no_need_buffer or (meaning.kind == "value" and self._is_left_unset(node)):
             spelled = input_node(UNSET)
         return Value(spelled, (flat(dims),) if name in FLAT_TENSORS.get(entry.name, ()) else dims)
+
+    def _lower_output(self) -> Node | None:
+        """In a double grad that gives `out` no gradient, it is still the operator's result."""
+        listed = listed_for(self.layer.rule)
+        if (
+            not listed
+            or not listed.name.endswith("_double")
+            or "out" in self.operator.gradients.values()
+        ):
+            return None
+        lower = Layer(CATALOGUE[listed.name.removesuffix("_double")].rule, {})
+        return next(iter(lower.traces[0].outputs.values()))
 
     def _is_left_unset(self, node: Node) -> bool:
         """Paddle leaves saved statistics uninitialised in a mode that passes the running ones."""
@@ -232,6 +298,7 @@ class _Builder:
         if parameter.type in LISTS:
             return ()
         try:
-            return text == "true" if parameter.type == "bool" else float(text.removesuffix("f"))
+            number = int if parameter.type in INTEGERS else float
+            return text == "true" if parameter.type == "bool" else number(text.removesuffix("f"))
         except ValueError:
             return 0
