@@ -70,6 +70,9 @@ def to_library(array: Array, library: str, dtype: str, device: str, kind: Stride
         moved = torch.from_numpy(memory).to(device, getattr(torch, dtype))
         return moved.as_strided(array.shape, strides)
     module = importlib.import_module(library)
+    if library == "paddle":
+        moved = module.to_tensor(memory, place=device.replace("cuda", "gpu")).astype(dtype)
+        return moved.as_strided(array.shape, strides)
     with np.errstate(over="ignore"):
         view = _strided(
             module, module.asarray(memory.astype(numpy_type(dtype))), array.shape, strides
@@ -101,7 +104,12 @@ def likely_libraries(functions: Sequence[Any], device: str) -> list[str]:
     named = [*libraries_named(functions), *(_home(v) for scope in scopes for v in scope.values())]
     # Code that uses only methods names no library.
     choices = ["numpy", "torch"] if device == "cpu" else ["torch", "cupy"]
-    ranked = dict.fromkeys([name for name in named if name in choices] or choices)
+    if "paddle" in homes(functions):
+        named = ["paddle"]
+    elif "paddle" in named and not any(_home(v) == "torch" for s in scopes for v in s.values()):
+        # Paddle's tensors have most of the methods that suggest PyTorch.
+        named = ["paddle" if name == "torch" else name for name in named]
+    ranked = dict.fromkeys([name for name in named if name in (*choices, "paddle")] or choices)
     installed = [name for name in ranked if importlib.util.find_spec(name)]
     if not installed:
         raise BackendError(f"--device {device} needs {' or '.join(ranked)}: install it")
@@ -109,15 +117,31 @@ def likely_libraries(functions: Sequence[Any], device: str) -> list[str]:
 
 
 def libraries_named(functions: Iterable[Any]) -> Iterator[str]:
+    """Those that the code uses, and PyTorch where its words suggest it."""
     for function in functions:
-        plain = _unwrapped(function)
-        scope, used = getattr(plain, "__globals__", {}), names_used(function)
-        helpers = [scope[name] for name in used if inspect.isfunction(scope.get(name))]
-        used += [name for helper in helpers for name in names_used(helper)]
-        hints = " ".join(map(str, getattr(plain, "__annotations__", {}).values()))
+        used, hints = _words(function)
         if "Tensor" in hints or not _TORCH_WORDS.isdisjoint(used):
             yield "torch"
+        yield from homes([function])
+
+
+def homes(functions: Iterable[Any]) -> Iterator[str]:
+    """The packages that the code takes something from."""
+    for function in functions:
+        scope, (used, hints) = getattr(_unwrapped(function), "__globals__", {}), _words(function)
         yield from (_home(scope.get(name)) for name in used)
+        imports_it = "paddle" in used and "paddle" not in scope
+        if imports_it or "paddle.Tensor" in hints:
+            yield "paddle"
+
+
+def _words(function: Any) -> tuple[list[str], str]:
+    """The names that it and its helpers use, and its annotations."""
+    plain = _unwrapped(function)
+    scope, used = getattr(plain, "__globals__", {}), names_used(function)
+    helpers = [scope[name] for name in used if inspect.isfunction(scope.get(name))]
+    used += [name for helper in helpers for name in names_used(helper)]
+    return used, " ".join(map(str, getattr(plain, "__annotations__", {}).values()))
 
 
 def _home(value: object) -> str:
@@ -142,7 +166,8 @@ def check_device(library: str, device: str) -> None:
         return
     try:
         module = importlib.import_module(library)
-        found = module.cuda.device_count() if library == "torch" else module.cuda.is_available()
+        cuda = module.device.cuda if library == "paddle" else module.cuda
+        found = cuda.is_available() if library == "cupy" else cuda.device_count()
     except (ImportError, RuntimeError):
         found = False
     if not found:

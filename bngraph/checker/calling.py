@@ -67,20 +67,21 @@ def guarded(name: str, functions: Iterable[Any], device: str, shape: object) -> 
 @contextlib.contextmanager
 def repeatable() -> Iterator[None]:
     """Seeds the libraries' own generators, so that a forward with dropout is one function."""
-    torch = sys.modules.get("torch")
-    generator = torch.default_generator if torch else None
-    saved = random.getstate(), np.random.get_state(), generator and generator.get_state()
+    generators = [torch.default_generator] if (torch := sys.modules.get("torch")) else []
+    if paddle := sys.modules.get("paddle"):
+        generators.append(paddle.base.core.default_cpu_generator())
+    saved = random.getstate(), np.random.get_state(), [each.get_state() for each in generators]
     random.seed(0)
     np.random.seed(0)
-    if generator:
+    for generator in generators:
         generator.manual_seed(0)
     try:
         yield
     finally:
         random.setstate(saved[0])
         np.random.set_state(saved[1])
-        if generator:
-            generator.set_state(saved[2])
+        for generator, state in zip(generators, saved[2], strict=True):
+            generator.set_state(state)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ from bngraph.graph.evaluation import Array
 from bngraph.graph.node import ZERO, Node
 
 _HALF = ("float16", "bfloat16")
+_NEEDS_GRADIENT = {"torch": ("requires_grad", True), "paddle": ("stop_gradient", False)}
 
 
 def _without(dims: Dims, ones: Mapping[str, Dim]) -> Dims:
@@ -111,14 +112,14 @@ class PythonFunction:
                 plain[name] = rounded(np.asarray(plain[name]), dtype)
                 given[name] = to_library(plain[name], self.library, dtype, handover.device, strides)
                 if self._marks_gradients and self._needs(handover, name):
-                    given[name].requires_grad_()
+                    setattr(given[name], *_NEEDS_GRADIENT[self.library])
         plain |= self._lengths(lambda dims: shape_of(dims, sample.sizes)) | dict(self.constants)
         return plain, plain | given
 
     @property
     def _marks_gradients(self) -> bool:
         """Only for code that asks, since a leaf with a gradient refuses much."""
-        return self.library == "torch" and "requires_grad" in self.subject.names_used
+        return _NEEDS_GRADIENT.get(self.library, [""])[0] in self.subject.names_used
 
     def _needs(self, handover: Handover, name: str) -> bool:
         return (
@@ -219,7 +220,7 @@ class PythonFunction:
     def _explore(self, run: Callable[[Session], Traced], hints: Sizes, pinned: Sizes) -> Traced:
         start = partial(
             self.session_type, hints, pinned, self.reference.positive, optional=self.omitting,
-            freezing=self.freezing,
+            freezing=self.freezing, library=self.library,
         )  # fmt: skip
         return explore(run, start, self.subject.functions)
 

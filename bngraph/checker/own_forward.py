@@ -42,7 +42,10 @@ from bngraph.graph.trace import unused_name
 _ROLES = ("data", "param", "state", "mask", "label")
 _STATE = re.compile("running|moving")
 _SPREAD = re.compile("var|std")
-_STOPS = {"detach", "detach_", "data", "no_grad"}
+_STOPS = {
+    "torch": {"detach", "detach_", "data", "no_grad"},
+    "paddle": {"detach", "detach_", "data", "no_grad", "stop_gradient", "set_grad_enabled"},
+}
 _DEFAULT_EPS = 1e-5
 
 
@@ -133,7 +136,7 @@ class OwnForward:
             raise OptionError(f"the forward has no argument {min(unused)!r}: it takes {takes}")
         # In a Function nothing is recorded, so `detach` means nothing there.
         used = {name for each in reached(self.subject.functions[:1]) for name in names_used(each)}
-        stops = library == "torch" and isinstance(self.subject, Pair) and bool(used & _STOPS)
+        stops = isinstance(self.subject, Pair) and not used.isdisjoint(_STOPS.get(library, ()))
         plain = Handover(device=handover.device)
         reference = _completed(replace(forward, stops_gradients=stops), plain)
         if stops and reference.untraced and "numpy" not in used:
@@ -197,8 +200,8 @@ def _completed(forward: PythonFunction, handover: Handover) -> Reference:
     again = forward_outputs(forward, sample, handover)
     if not all(np.allclose(a, b, 1e-4, 1e-6) for a, b in zip(outputs, again, strict=True)):
         raise OptionError(
-            "the forward gives another result each time: draw its random numbers from NumPy's or "
-            "PyTorch's global generator, or pass them in as an input"
+            "the forward gives another result each time: draw its random numbers from NumPy's, "
+            "PyTorch's or Paddle's global generator, or pass them in as an input"
         )
     try:
         reference = _traced(replace(forward, reference=sample.reference), sample.sizes)

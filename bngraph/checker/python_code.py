@@ -48,6 +48,7 @@ def verify_python(
         groups = _own_makers(request, subject, kind)
     else:
         groups = _rule_makers(request, request.rule, subject, kind)
+    libraries = libraries or subject.libraries
     libraries = libraries or likely_libraries(subject.functions, request.handover.device)
     return judge(request, subject.name, groups, libraries)
 

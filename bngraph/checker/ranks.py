@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
 
-from bngraph.checker.arrays import libraries_named, names_used
+from bngraph.checker.arrays import homes, libraries_named, names_used
 from bngraph.checker.candidates import Candidate
 from bngraph.checker.examination import Examination, examine
 from bngraph.checker.function import PythonFunction
@@ -44,6 +44,8 @@ def _guessed_library(found: Examination, libraries: Sequence[str]) -> list[str]:
     functions = candidate.subject.functions
     used = {name for each in functions for name in names_used(each)}
     is_open = {"var", "std"} & used and not set(libraries) & set(libraries_named(functions))
+    # Paddle differs from the others in too much to list.
+    is_open = is_open or ("paddle" in libraries and candidate.library not in homes(functions))
     return [f"the arrays are {candidate.library}'s"] if is_open else []
 
 

@@ -1,4 +1,4 @@
-"""The user's code in its three shapes: a backward, a pair of functions, an autograd Function."""
+"""The user's code in its three shapes: a backward, a pair of functions, a Function or PyLayer."""
 
 import copy
 import inspect
@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 from bngraph.checker import names
 from bngraph.checker.arrays import names_used
 from bngraph.errors import OptionError
 from bngraph.frontends.tracing.array import Symbolic
-from bngraph.frontends.tracing.session import ACTIVE
+from bngraph.frontends.tracing.paddle_array import PaddleArray
+from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size
 from bngraph.frontends.tracing.surroundings import reached
 
@@ -62,6 +63,8 @@ class Subject:
     """A function that takes all that it needs by name."""
 
     has_forward = False
+    # The array libraries that it can be given, where its kind settles that.
+    libraries: Sequence[str] = ()
 
     def __init__(self, backward: Any) -> None:
         self.name, self.functions = name_of(backward), [backward]
@@ -216,9 +219,8 @@ class FunctionSubject(Subject):
 
     def __init__(self, function: Any) -> None:
         self.name, self.functions = name_of(function), [function.forward, function.backward]
-        own = "setup_context" in {
-            n for each in function.__mro__ for n in vars(each) if _is_users(each)
-        }
+        own = any("setup_context" in vars(each) and _is_users(each) for each in function.__mro__)
+        own &= not self.libraries
         self._setup = function.setup_context if own else None
         self.parameters = dict(list(_named(_signature(function.forward)).items())[not own :])
 
@@ -253,6 +255,88 @@ class FunctionSubject(Subject):
         return [name if name in inputs else None for name in self.parameters]
 
 
+class _PaddleContext:
+    """What Paddle would hand to a PyLayer as `ctx`, with its names."""
+
+    def __init__(self) -> None:
+        self.container: tuple[Any, ...] | None = None
+        self.non_differentiable: tuple[Any, ...] = ()
+        self.materialize_grads = True
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.container = tensors
+
+    def saved_tensor(self) -> tuple[Any, ...] | None:
+        return self.container
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self.non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize_grads = value
+
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    mark_not_inplace = set_grad_in_dtype_consistent = _ignore
+
+
+class PyLayerSubject(FunctionSubject):
+    """Its backward takes a gradient for each tensor result, and gives one for each tensor input."""
+
+    libraries = ("paddle",)
+
+    def takes_absent_cotangents(self, saved: Any) -> bool:
+        return not saved[0].materialize_grads
+
+    def forward(
+        self, values: Mapping[str, Any], outputs: int, needs: Needs = bool
+    ) -> tuple[list[Any], Any]:
+        context = _PaddleContext()
+        with sys.modules["paddle"].no_grad():
+            returned = _call(self.functions[0], self.parameters, values, context)
+        items = list(returned) if isinstance(returned, tuple | list) else [returned]
+        items = list(filter(_is_paddle_tensor, items))
+        skipped = set(map(id, context.non_differentiable))
+        live = [at for at, item in enumerate(items) if id(item) not in skipped][: outputs or None]
+        return [items[position] for position in live], (context, items, live, needs)
+
+    def backward(self, values: Mapping[str, Any], saved: Any, cotangents: Sequence[Any]) -> Any:
+        context, items, live, needs = saved
+        given = dict(zip(live, cotangents, strict=True))
+        grads = [
+            given[at] if at in given else 0 * item if context.materialize_grads else None
+            for at, item in enumerate(items)
+        ]
+        with sys.modules["paddle"].no_grad():
+            returned = self.functions[1](context, *grads)
+        results = returned if isinstance(returned, tuple) else (returned,)
+        inputs = [name for name in self.parameters if _is_paddle_tensor(values.get(name))]
+        if len(results) > len(inputs):
+            _refuse(
+                f"the backward returns {len(results)} results, and Paddle takes one for each "
+                f"tensor that the forward was given: {', '.join(inputs)}"
+            )
+        found = dict(zip(inputs, results, strict=False))
+        for name, result in found.items():
+            if result is not None and not _is_paddle_tensor(result):
+                _refuse(f"Paddle takes a tensor or None as the gradient of {name}")
+            if result is not None and not needs(name):
+                _refuse(f"{name} needs no gradient, so Paddle takes only None for it")
+        return [found.get(name) for name in self.parameters]
+
+
+def _is_paddle_tensor(value: object) -> bool:
+    return isinstance(value, (PaddleArray, sys.modules["paddle"].Tensor))
+
+
+def _refuse(reason: str) -> NoReturn:
+    """As Paddle's engine does."""
+    if ACTIVE.get(None):
+        stop(reason, refused=True)
+    raise ValueError(reason)
+
+
 def _is_users(kind: type) -> bool:
     return not kind.__module__.startswith("torch.autograd")
 
@@ -262,14 +346,19 @@ def _without_autograd() -> Any:
     return torch.no_grad() if torch else nullcontext()
 
 
+def _derives_from(value: object, module: str, name: str) -> bool:
+    return isinstance(value, type) and issubclass(value, getattr(sys.modules.get(module), name, ()))
+
+
 def is_autograd_function(value: object) -> bool:
-    base = getattr(sys.modules.get("torch.autograd"), "Function", None)
-    return base is not None and isinstance(value, type) and issubclass(value, base)
+    return _derives_from(value, "torch.autograd", "Function")
 
 
 def subject_of(backward: Any, forward: Callable[..., Any] | None) -> Subject:
     if is_autograd_function(backward):
         return FunctionSubject(backward)
+    if _derives_from(backward, "paddle.autograd", "PyLayer"):
+        return PyLayerSubject(backward)
     if forward is not None:
         return _pair(forward, backward)
     if hasattr(backward, "forward") and hasattr(backward, "backward"):

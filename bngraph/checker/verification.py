@@ -31,12 +31,12 @@ def verify(
 ) -> Report:
     """Proves a backward for all sizes, or refutes it with a counterexample and the reason.
 
-    `backward` is a NumPy or PyTorch function, a `torch.autograd.Function`, a formula as text, or
-    `"FILE:NAME"` for C or C++. It is checked against `rule`, or else against its own `forward`,
-    whose arrays `inputs` describes, as in `{"x": "n d"}`. `options` are switches, floats, axis
-    sizes and `layout`. `bind` maps its names to the rule's, and `returns` lists its results. Any
-    of `device`, `dtype` and `shape` has it tested as an opaque kernel. `signature` is the file
-    with the operator entry of a Paddle rule.
+    `backward` is a NumPy, PyTorch or Paddle function, a `torch.autograd.Function`, a `PyLayer`, a
+    formula as text, or `"FILE:NAME"` for C or C++. It is checked against `rule`, or else against
+    its own `forward`, whose arrays `inputs` describes, as in `{"x": "n d"}`. `options` are
+    switches, floats, axis sizes and `layout`. `bind` maps its names to the rule's, and `returns`
+    lists its results. Any of `device`, `dtype` and `shape` has it tested as an opaque kernel.
+    `signature` is the file with the operator entry of a Paddle rule.
     """
     if rule is not None and inputs:
         raise OptionError("a rule declares its own inputs: give --rule or --input, not both")

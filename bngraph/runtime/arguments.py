@@ -18,7 +18,7 @@ def find_library(name: str, array: object) -> Library:
     if library is None:
         raise ArrayError(
             f"{name} is a {type(array).__name__}: pass a NumPy array, a CuPy array or a PyTorch "
-            "tensor"
+            "or Paddle tensor"
         )
     return library
 

@@ -8,11 +8,11 @@ from bngraph.graph.node import Axes, Node
 from bngraph.support.code import Code, call
 from bngraph.targets.layer import Layer
 from bngraph.targets.python.backward import Backward
-from bngraph.targets.python.body import Saving
+from bngraph.targets.python.body import Saving, tuple_or_one
 from bngraph.targets.python.forward import Forward
 from bngraph.targets.python.module import Module
 from bngraph.targets.python.printer import ArrayPrinter, array_functions, functions
-from bngraph.targets.python.syntax import dict_text, function, sections, tuple_text
+from bngraph.targets.python.syntax import function, sections, tuple_text
 
 # `to_static` rewrites this code, and its `zip` takes no `strict`.
 _HELPERS = '''
@@ -21,15 +21,8 @@ def _wanted(inputs):
     wanted = []
     for place, each in enumerate(inputs):
         if each is not None:
-            # A size of -1 would make every count wrong, and to_static hides it from `.shape`.
-            if -1 in operator.attrgetter("shape")(each):
-                raise ValueError("the inputs must have static shapes")
             wanted.append(None if each.stop_gradient else place)
     return wanted
-
-def _own(result, inputs):
-    """A PyLayer that returns one of its inputs is taken to work in place."""
-    return result.clone() if id(result) in [id(each) for each in inputs] else result
 
 def _save(ctx, saved):
     """A PyLayer takes its tensors apart from other values."""
@@ -55,7 +48,7 @@ def _spread(tensor, shape, dtype, absent):
 
 def _like_inputs(grads, inputs):
     return tuple(
-        None if like is None else grad.reshape(like.shape).astype(like.dtype)
+        None if like is None else grad.reshape(_shape(like)).astype(like.dtype)
         for grad, like in zip(grads, inputs)
     )
 
@@ -70,29 +63,61 @@ def _promoted(usual, /, *wanted):
 def _broadcast(*tensors):
     dtype = _promoted(None, *[each for each in tensors if each.dtype != paddle.bool])
     tensors = [each if each.dtype == paddle.bool else each.astype(dtype) for each in tensors]
-    shape = []
+    frame = paddle.zeros([], "bool")
     for each in tensors:
-        shape = paddle.broadcast_shape(shape, each.shape)
-    return [each.expand(shape) for each in tensors]
-
-def _sum_to(grad, shape):
-    padded = [1] * (grad.ndim - len(shape)) + list(shape)
-    return _reduce(paddle.sum, grad, [at for at, length in enumerate(padded) if length == 1])
+        frame = frame | paddle.zeros_like(each, "bool")
+    return [each.expand(_shape(frame)) for each in tensors]
 
 def _reduce(reduction, tensor, axes):
     """Paddle would take an empty list of axes for all of them."""
     return reduction(tensor, list(axes), keepdim=True) if axes else tensor
 
 def _check_shape(name, tensor, shape):
-    if tensor is not None and tuple(tensor.shape) != shape:
-        raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
+    if tensor is not None:
+        found = tuple(_shape(tensor))
+        if len(found) != len(shape) or any([_fails(a != b) for a, b in zip(found, shape)]):
+            raise ValueError(f"{name} must have shape {shape}, not {found}")
+
+def _split(length, /, **parts):
+    """The sizes of a dimension's parts. One of them may be left to follow from the rest."""
+    missing = [name for name, size in parts.items() if size is None]
+    if len(missing) > (length is not None):
+        raise ValueError(f"give the size of {' or '.join(missing)}")
+    known = math.prod([size for size in parts.values() if size is not None])
+    length = known if length is None else length
+    if _fails(known < 1) or _fails(length % known != 0 if missing else length != known):
+        raise ValueError(f"a dimension of length {length} does not split into {parts}")
+    return [length // known if size is None else size for size in parts.values()]
+
+def _is_empty(tensor):
+    return 0 in [length for length in tensor.shape if isinstance(length, int)]
+
+def _unless_empty(grad, cotangent):
+    """Zeros, if a dynamic length turns out to be 0."""
+    count = math.prod(_shape(cotangent))
+    if not paddle.is_tensor(count):
+        return grad
+    return paddle.where(count > 0, grad, paddle.zeros_like(grad))
+
+def _shape(tensor):
+    """Under to_static, a dynamic length is a tensor."""
+    return [
+        paddle.shape(tensor)[at] if isinstance(length, int) and length < 0 else length
+        for at, length in enumerate(tensor.shape)
+    ]
+
+def _fails(test):
+    """A test of dynamic lengths is left to the program, which stops if it holds."""
+    if paddle.is_tensor(test):
+        paddle.static.nn.control_flow.Assert(paddle.logical_not(test))
+    return not paddle.is_tensor(test) and test
 
 def _check_state(name, state):
     if not paddle.is_floating_point(state):
         raise TypeError(f"{name} must be a floating-point tensor, not {state.dtype}")
 
 def _copy(state):
-    return None if state is None else state.detach().clone()
+    return None if state is None else state.clone().detach()
 
 def _update(state, value):
     paddle.assign(value.detach().astype(state.dtype), state)
@@ -110,6 +135,13 @@ class PaddlePrinter(ArrayPrinter):
 
     def lift(self, code: Code) -> Code:
         return call("paddle.full", "[]", code, self.dtype)
+
+    def is_plain_number(self, node: Node) -> bool:
+        return node.op != "size" and super().is_plain_number(node)
+
+    def _print_size(self, node: Node) -> Code:
+        """A dynamic count is a tensor of integers, which Python's numbers would make float32."""
+        return self.lift(super()._print_size(node))
 
     def operands(self, node: Node) -> list[Code]:
         """A static graph rounds a Python number beside a tensor to float32."""
@@ -138,9 +170,24 @@ class PaddlePrinter(ArrayPrinter):
 
 class PaddleModule(Module):
     framework, printer_type = "Paddle", PaddlePrinter
-    imports: ClassVar = {"import operator": "operator", "import paddle": "paddle"}
+    imports: ClassVar = {"import paddle": "paddle"}
     helpers = _HELPERS
-    reserved: ClassVar = ("paddle", "operator", "list", "zip")
+    reserved: ClassVar = ("paddle", "list", "zip", "any", "enumerate")
+
+    def shape_of(self, array: str) -> str:
+        return f"_shape({array})"
+
+    def is_empty(self, array: str) -> str:
+        return f"_is_empty({array})"
+
+    def unless_empty(self, gradient: str, cotangent: str) -> str:
+        return f"_unless_empty({gradient}, {cotangent})"
+
+    def failing(self, test: str) -> str:
+        return f"_fails({test})"
+
+    def summed_to(self, gradient: str, like: str) -> str:
+        return f"paddle.reduce_as({gradient}, {like}.astype({self.own('dtype')}))"
 
 
 def emit_paddle_python(layer: Layer) -> dict[str, str]:
@@ -149,8 +196,7 @@ def emit_paddle_python(layer: Layer) -> dict[str, str]:
     gradients = [derivative.results for derivative in layer.backwards]
     saving = Saving(module, [list(each.values()) for each in gradients])
     description, forward = Forward(module, saving).write_in_place("_update({}, {})".format)
-    options = dict_text((each, each) for each in module.defaults)
-    body = [f"return {name}.apply({', '.join(module.inputs)}, {options})"]
+    body = [f"return {name}.apply({', '.join([*module.inputs, *module.defaults])})"]
     return module.file(
         function(module.name, module.parameters(), description, body),
         forward,
@@ -162,25 +208,34 @@ def emit_paddle_python(layer: Layer) -> dict[str, str]:
 def _methods(module: Module) -> list[str]:
     """`to_static` matches a PyLayer's arguments by name, so none of them is starred."""
     layer = module.layer
-    ctx, options, inputs, result, saved, grads = map(
-        module.own, ("ctx", "options", "tensors", "result", "kept", "grads")
+    ctx, inputs, result, saved, grads = map(
+        module.own, ("ctx", "tensors", "result", "kept", "grads")
     )
     cotangents = [module.namer[name] for name in layer.cotangents]
     places = [str(list(layer.signature.inputs).index(name)) for name in layer.differentiable]
-    results = [f"_own({result}[{place}], {inputs})" for place in range(len(cotangents))]
+    results = [
+        f"{result}[{at}]" if layer.returns_tuple else result for at in range(len(cotangents))
+    ]
+    # A PyLayer that returns one of its inputs is taken to work in place.
+    for at, output in enumerate(layer.outputs):
+        results[at] += ".clone()" * any(t.outputs[output].op == "input" for t in layer.traces)
     forward = [
         f"{inputs} = {tuple_text(module.inputs)}",
         f"{ctx}.wanted = _wanted({inputs})",
-        f"{result}, {saved} = {module.forward_name}(*{inputs}, **{options})",
+        f"{result}, {saved} = {module.forward_name}(*{inputs}, {', '.join(module.passed())})",
         f"_save({ctx}, {saved})",
-        f"return {tuple_text(results) if layer.returns_tuple else f'_own({result}, {inputs})'}",
+        f"return {tuple_or_one(results, layer.returns_tuple)}",
     ]
+    parameters = [each for each in module.parameters() if each != "*"]
+    # Only keywords may lack a default after one that has it.
+    required = max(at for at, each in enumerate(parameters) if "=" not in each)
+    parameters[:required] = [each.partition("=")[0] for each in parameters[:required]]
     backward = [
         f"{grads} = {module.backward_name}({', '.join(cotangents)}, **_saved({ctx}))",
         f"{grads} = dict(zip({tuple_text(places)}, {grads}))",
         f"return tuple([{grads}.get(place) for place in {ctx}.wanted])",
     ]
     return sections(
-        ["@staticmethod", *function("forward", [ctx, *module.inputs, options], forward)],
+        ["@staticmethod", *function("forward", [ctx, *parameters], forward)],
         ["@staticmethod", *function("backward", [ctx, *cotangents], backward)],
     )

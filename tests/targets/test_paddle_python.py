@@ -13,13 +13,40 @@ from tests.targets.emitted import as_tuple, assert_close
 from tests.targets.own_rules import CALLS
 
 
-def emitted(rule, folder):
+def emitted_file(rule, folder):
     """From a file, since `to_static` reads the source."""
     ((name, text),) = bg.emit(rule, to="paddle-python").items()
     (folder / name).write_text(text)
     spec = importlib.util.spec_from_file_location(f"emitted_{rule.name}", folder / name)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return getattr(module, rule.name)
+    return module
+
+
+def emitted(rule, folder):
+    return getattr(emitted_file(rule, folder), rule.name)
+
+
+def dynamic(function):
+    """Under `to_static`, with no length known."""
+    import paddle
+
+    def call(*arrays, **options):
+        given = [at for at, each in enumerate(arrays) if each is not None]
+
+        def positional(tensors):
+            by_place = dict(zip(given, tensors))  # noqa: B905
+            return function(*[by_place.get(at) for at in range(len(arrays))], **options)
+
+        tensors = [arrays[at] for at in given]
+        specs = [
+            paddle.static.InputSpec(
+                [None] * each.ndim, each.dtype, stop_gradient=each.stop_gradient
+            )
+            for each in tensors
+        ]
+        return paddle.jit.to_static(positional, [specs], full_graph=True, backend=None)(tensors)
+
+    return call
 
 
 def run(rule, function, arrays, cotangents, options):
@@ -81,11 +108,59 @@ def test_an_input_that_needs_no_gradient_gets_none(tmp_path):
     np.testing.assert_allclose(scale.grad.numpy(), y.numpy().sum(0), 1e-5, 1e-5)
 
 
-@pytest.mark.sample(0)
-def test_a_dynamic_shape_is_refused(tmp_path):
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(("rule", "switches"), references.MODES, ids=references.MODE_IDS)
+def test_shipped_rules_with_dynamic_lengths(rule, switches, tmp_path):
+    check(rule, switches, dynamic(emitted(getattr(rules, rule), tmp_path)))
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("call", CALLS, ids=str)
+def test_own_rules_with_dynamic_lengths(call, tmp_path):
+    outputs, cotangents, grads, state = call.expected()
+    function = dynamic(emitted(call.rule, tmp_path))
+    found = run(call.rule, function, call.arrays(), cotangents, call.options)
+    assert_close(found, (outputs, grads, state))
+
+
+def test_one_program_takes_each_batch_size(tmp_path):
     import paddle
 
-    shapes = [paddle.static.InputSpec([None, 4])]
-    function = paddle.jit.to_static(emitted(rules.rms_norm, tmp_path), shapes, full_graph=True)
-    with pytest.raises(ValueError, match="static shapes"):
-        function(paddle.ones([3, 4]))
+    shapes = {"x": [None, 3], "scale": [3], "bias": [3], "running_mean": [3], "running_var": [3]}
+    specs = [
+        paddle.static.InputSpec(shape, "float64", stop_gradient="running" in name)
+        for name, shape in shapes.items()
+    ]
+    eager = emitted(rules.batch_norm, tmp_path)
+    static = paddle.jit.to_static(eager, specs, full_graph=True, backend=None)
+
+    def result(function, count):
+        rng = np.random.default_rng(count)
+        arrays = [rng.normal(size=(count, 3)), *rng.uniform(1, 2, (4, 3))]
+        return run(rules.batch_norm, function, arrays, [rng.normal(size=(count, 3))], {})
+
+    for count in (4, 7, 0):
+        assert_close(result(static, count), result(eager, count))
+    assert static.get_traced_count() == 1
+    with pytest.raises(ValueError, match="(?i)assert"):
+        result(static, 1)
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("name", rules.__all__)
+def test_the_emitted_backward_is_proved(name, tmp_path):
+    rule = getattr(rules, name)
+    backward = getattr(emitted_file(rule, tmp_path), f"{name}_backward")
+    for switches in rule.settings():
+        report = bg.verify(backward, rule, **switches)
+        assert (report.verdict, report.warnings) == ("proved", []), report
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", rules.__all__)
+def test_so_is_the_layer(name, tmp_path):
+    rule = getattr(rules, name)
+    module = emitted_file(rule, tmp_path)
+    (layer,) = (value for key, value in vars(module).items() if key.endswith("Layer"))
+    report = bg.verify(layer, rule)
+    assert (report.verdict, report.warnings) == ("proved", []), report

@@ -58,7 +58,7 @@ class CpuRunner:
         self.packed: dict[str, Storage] = {}
         call, tensors = plan.call, not isinstance(library, NumPyLibrary)
         self.steps = [
-            _Step(kernel, launch, plan.host, tensors)
+            _Step(kernel, launch, plan.host, library.name.startswith("PyTorch"))
             for kernel in plan.kernels
             for launch in kernel.launches
         ]

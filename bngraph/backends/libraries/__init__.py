@@ -41,6 +41,10 @@ def _finder_for(kind: type) -> Callable[[Any], Library] | None:
         from bngraph.backends.libraries.pytorch import library_of_tensor
 
         return library_of_tensor
+    if derives_from("paddle", "Tensor"):
+        from bngraph.backends.libraries.paddle import library_of_paddle_tensor
+
+        return library_of_paddle_tensor
     if derives_from("cupy", "ndarray"):
         from bngraph.backends.libraries.cupy import cupy_library
 

@@ -22,6 +22,7 @@ _NO_DEVICE = nullcontext()
 
 
 class HostLibrary(ABC):
+    name: str
     gpu = None
 
     @abstractmethod

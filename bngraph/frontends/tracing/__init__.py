@@ -1,1 +1,1 @@
-"""Runs unchanged NumPy or PyTorch code on symbolic arrays, whose sizes are symbolic too."""
+"""Runs unchanged NumPy, PyTorch or Paddle code on symbolic arrays, with symbolic sizes."""

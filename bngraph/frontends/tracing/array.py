@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TypeGuard
 
 import numpy as np
 
@@ -26,18 +26,25 @@ from bngraph.prover.domain import Sign, signs
 _COMPARISONS = ("greater", "greater_equal", "less", "less_equal", "equal_elements", "not_equal")
 
 
+def is_exclusive(value: object) -> TypeGuard[Symbolic]:
+    return isinstance(value, Symbolic) and value.is_exclusive
+
+
 def _operator(name: str, *, reflected: bool = False) -> Any:
     def method(self: Symbolic, *others: object) -> Any:
         if name in _COMPARISONS:
             ACTIVE.get().account_for_operation()
-        return self.call(name, (*others, self) if reflected else (self, *others), {})
+        owner = next(filter(is_exclusive, others if "item" not in name else ()), self)
+        return owner.call(name, (*others, self) if reflected else (self, *others), {})
 
     return method
 
 
 def _operators(name: str) -> tuple[Any, Any, Any]:
     def in_place(self: Symbolic, other: object) -> Any:
-        return self.call(name, (self, other), {"out": self} if self.mutable else {})
+        if not self.mutable:
+            return _operator(name)(self, other)
+        return self.call(name, (self, other), {"out": self})
 
     return _operator(name), _operator(name, reflected=True), in_place
 
@@ -50,6 +57,8 @@ class Symbolic:
     properties: ClassVar[Mapping[str, Callable[..., Any]]] = {}
     # Of two operands, the class with the higher rank gives the result its kind.
     rank: ClassVar[int] = 0
+    # Whether only its own library says what is done with it, even beside another's operand.
+    is_exclusive: ClassVar[bool] = False
 
     def __init__(self, buffer: Buffer, dims: Dims, key: Key = WHOLE, picks: Picks = ()) -> None:
         if len(set(flat(dims))) < len(flat(dims)):
@@ -269,6 +278,8 @@ def invoke(
     out = out[0] if isinstance(out, tuple) else out
     if "input" in options:
         args = (options.pop("input"), *args)
+    if not kind.is_exclusive and any(map(is_exclusive, (*args, *options.values()))):
+        stop("a Paddle tensor is given to a function of another library")
     if isinstance(function, Creation):
         function = partial(function.make, kind)
     # Watching slows every call down, and only these can lead back into the user's code.
@@ -399,8 +410,9 @@ def combine(build: Callable[..., Node], *operands: object) -> Symbolic:
     dims = broadcast(arrays)
     full = (array.order for array in arrays if len(array.order) == len(flat(dims)))
     node = build(*(array.node for array in arrays))
-    # A comparison of constants folds to 0 or 1, and is still a truth value.
-    boolean = node.boolean or (node.op == "const" and _is_test(build, len(arrays)))
+    # Folding keeps the type: `1 > 0` is still a truth value, and `mask * 1` is still a number.
+    boolean = (node.boolean or node.op == "const") and _is_test(build, len(arrays))
+    boolean |= node.boolean and all(array.buffer.boolean for array in arrays)
     integers = [str(array.buffer.dtype) for array in arrays if array.buffer.integral]
     whole = len(integers) == len(arrays)
     dtype = "bool" if boolean else result_dtype(node, integers) if whole else None

@@ -14,6 +14,7 @@ if the sum is added to a total, which is then the sum of all rows.
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from types import FrameType
@@ -64,6 +65,9 @@ class Buffer:
         self.argument: str | None = None
         # They decide whether another array shares this memory, which only a write can show.
         self.sharing: dict[Circumstance, None] = {}
+        # Paddle's tensors over it, and whether some of them may have a copy of it instead.
+        self.holders: list[weakref.ref[Any]] = []
+        self.may_be_copied = False
         self.cells: dict[Key, Node] = {}
         self.write(WHOLE, node)
 
@@ -89,11 +93,11 @@ class Buffer:
 
     def write(self, key: Key, node: Node) -> None:
         session = ACTIVE.get()
-        if session.stops_gradients and not sys.modules["torch"].is_grad_enabled():
+        if session.stops_gradients and not sys.modules[session.library].is_grad_enabled():
             node = without_gradient(node)
         session.note(node)
         session.asked |= self.sharing
-        if self.boolean and not (node.boolean or node.op == "const"):
+        if self.boolean and not (node.boolean or node.is_const(0) or node.is_const(1)):
             stop("numbers are stored in a boolean array")
         if any(not (own <= key or key <= own or _apart(own, key)) for own in self.cells):
             stop(_DEPENDENT)

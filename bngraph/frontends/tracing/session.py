@@ -43,6 +43,7 @@ class Session:
     in_backward: bool = False
     # Whether `detach` and `no_grad` mean here what they mean to autograd.
     stops_gradients: bool = False
+    library: str = "torch"
     conditions: list[str] = field(default_factory=list)
     # The identities of the globals of the user's modules, and what of their code has run.
     namespaces: set[int] = field(default_factory=set)

@@ -223,7 +223,8 @@ def read_dtype(dtype: Any) -> OpenChoice | str | None:
         return choice
     if dtype is None or isinstance(dtype, OpenChoice):
         return dtype
-    name = str(dtype)[6:] if str(dtype).startswith("torch.") else np.dtype(dtype).name
+    library, _, name = str(dtype).partition(".")
+    name = name if library in ("torch", "paddle") else np.dtype(dtype).name
     if name not in _FLOATS and name != "bool" and "int" not in name:
         stop(f"it uses the dtype {name}")
     return name

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, reduce
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -23,8 +23,10 @@ from bngraph.frontends.tracing import iteration
 from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, astype
 from bngraph.frontends.tracing.observables import is_undecided, observed_flag
+from bngraph.frontends.tracing.paddle_array import PaddleArray, is_other_function, paddle_meanings
+from bngraph.frontends.tracing.paddle_values import ElementCount, ListShape, OpenPlace, ShapeOperand
 from bngraph.frontends.tracing.quotients import Greatest, Least
-from bngraph.frontends.tracing.session import ACTIVE
+from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size, SymbolicShape, as_number, expression_of
 from bngraph.frontends.tracing.torch_functions import TorchArray
 
@@ -32,7 +34,7 @@ _LIBRARIES: dict[str, type[Symbolic]] = {
     **dict.fromkeys(("math", "numpy", "numpy.linalg", "scipy.special", "jax.numpy"), NumpyArray),
     **dict.fromkeys(("torch", "torch.nn.functional", "torch.linalg", "torch.special"), TorchArray),
 }
-_PACKAGES = {name.partition(".")[0] for name in _LIBRARIES} | {"itertools"}
+_PACKAGES = {name.partition(".")[0] for name in _LIBRARIES} | {"itertools", "paddle"}
 # PyTorch's decompositions are plain Python, but they check that they are given tensors.
 _TYPE_CHECKERS = (
     "torch._prims_common",
@@ -52,7 +54,7 @@ _ON_A_CARD = {"torch.cuda.is_available()": True, "torch.compiler.is_compiling()"
 def is_symbolic(value: object) -> bool:
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
         return any(map(is_symbolic, value))
-    return isinstance(value, Symbolic | Size | iteration.AxisSequence)
+    return isinstance(value, Symbolic | Size | iteration.AxisSequence | OpenPlace | ShapeOperand)
 
 
 def _real(value: Any) -> Any:
@@ -118,6 +120,9 @@ def _example(value: Any) -> Any:
         return (np.dtype(value.dtype).type if value.dtype else int if value.is_whole else float)(1)
     if isinstance(value, TorchArray):
         return sys.modules["torch"].empty(0)
+    if isinstance(value, PaddleArray | ShapeOperand | ListShape | OpenPlace):
+        tensor = sys.modules["paddle"].empty([0])
+        return {ListShape: tensor.shape, OpenPlace: tensor.place}.get(type(value), tensor)
     if isinstance(value, Symbolic):
         return np.empty(0) if value.dims else np.float64(1)
     return value
@@ -160,6 +165,8 @@ _INTERNAL = {"buffer", "dims", "key", "picks", "expression", "dtype"}
 
 
 def _type(value: Any, *more: Any) -> Any:
+    if isinstance(value, ElementCount | ListShape | OpenPlace | ShapeOperand):
+        stop("it asks for the type of a shape, a size or a place of Paddle's")
     if more or not isinstance(value, Symbolic | Size):
         return type(value, *more)
     kind = type(_example(value))
@@ -241,6 +248,8 @@ def _stand_ins(imported: tuple[str, ...]) -> dict[int, Any]:
         for name in _TORCH_FLAGS:
             real = operator.attrgetter(name)(torch)
             found.append(StandIn(real, partial(_flag, f"torch.{name}()", real), eager=True))
+    if paddle := sys.modules.get("paddle"):
+        found += [StandIn(real, meaning, eager=True) for real, meaning in paddle_meanings(paddle)]
     if lax := sys.modules.get("jax.lax"):
         found.append(StandIn(lax.rsqrt, lambda value: lift(value) ** -0.5))
     return {id(each.real_function): each for each in found}
@@ -268,11 +277,20 @@ def _replacement(value: Any, stand_ins: dict[int, Any]) -> Any:
         return stand_ins.setdefault(id(value), _Library(value, stand_ins))
     if type(value).__name__ == "ScriptFunction":
         return getattr(value, "_torchdynamo_inline", value)
+    if id(value) not in stand_ins and is_other_function(value):
+        return StandIn(value, partial(_unknown, value), eager=True)
     return stand_ins.get(id(value), value)
 
 
+def _unknown(function: Any, *_: Any, **__: Any) -> NoReturn:
+    name = getattr(function, "__name__", type(function).__name__)
+    stop(f"`{name}` is not among the operations that can be traced")
+
+
 def _present_stand_ins() -> dict[int, Any]:
-    return _stand_ins(tuple(name for name in (*_LIBRARIES, "jax.lax") if name in sys.modules))
+    return _stand_ins(
+        tuple(name for name in (*_LIBRARIES, "jax.lax", "paddle") if name in sys.modules)
+    )
 
 
 def has_stand_in(value: object) -> bool:

@@ -181,7 +181,8 @@ def plain_state(value: object, depth: int = 0) -> list[object]:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Generator):
         return [value.get_state().numpy().tobytes()]
-    if isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor)):
+    tensors = (getattr(sys.modules.get(name), "Tensor", ()) for name in ("torch", "paddle"))
+    if isinstance(value, (np.ndarray, *tensors)):
         array: Any = value
         return [repr(array.reshape(-1)[:_MOST_ITEMS].tolist())]
     if isinstance(value, dict):
@@ -200,6 +201,8 @@ def outside_state(functions: Iterable[Any]) -> list[object]:
     """What one call could leave behind for the next, the libraries' random generators included."""
     values = [*reached(functions), np.random.mtrand._rand, random.random.__self__]  # type: ignore[attr-defined]
     values += [torch.default_generator] if (torch := sys.modules.get("torch")) else []
+    if paddle := sys.modules.get("paddle"):
+        values.append(str(paddle.base.core.default_cpu_generator().get_state().__getstate__()))
     return [item for value in values for item in plain_state(value)]
 
 

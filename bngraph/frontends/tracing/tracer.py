@@ -19,6 +19,7 @@ from bngraph.frontends.tracing import surroundings
 from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.memory import UNINITIALISED
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
+from bngraph.frontends.tracing.paddle_array import PaddleArray, comparing_both_ways
 from bngraph.frontends.tracing.session import ACTIVE, Session, stop
 from bngraph.frontends.tracing.stand_ins import has_stand_in, standing_in
 from bngraph.frontends.tracing.torch_functions import TorchArray
@@ -34,7 +35,8 @@ LONGEST_LOOP = 8200
 _CAPPING = {*dir(itertools), *heapq.__all__, "deque", "Queue", "next", "__next__", "map", "send"}
 _CAPPING -= {"product", "chain", "count", "repeat", "__name__"}
 # These give what no stand-in answers for.
-_UNOBSERVED = {"__class__", "default_rng", "SystemRandom", "urandom", "_getframe"}
+_UNOBSERVED = {"__class__", "default_rng", "SystemRandom", "urandom", "_getframe", "is_dense"}
+_KINDS: dict[str, type[Symbolic]] = {"torch": TorchArray, "paddle": PaddleArray}
 
 
 def explore(
@@ -122,6 +124,7 @@ def tracing(
             warnings.catch_warnings(action="ignore"),
             contextlib.redirect_stdout(io.StringIO()),
             standing_in(namespaces or surroundings.user_namespaces(functions)),
+            comparing_both_ways(),
             watching(session.namespaces, session.steps, partial(listen, session)),
         ):
             yield
@@ -173,7 +176,7 @@ def _check_what_ran(session: Session, functions: Iterable[Any]) -> None:
 
 
 def symbolic_argument(name: str, value: Value, library: str, dtype: str | None = None) -> Symbolic:
-    kind = TorchArray if library == "torch" else NumpyArray
+    kind = _KINDS.get(library, NumpyArray)
     array = kind.holding(value.node, value.dims, dtype="bool" if value.node.boolean else dtype)
     array.buffer.argument = name
     return array

@@ -31,6 +31,7 @@ class AxesClass:
         options: Mapping[str, str],
         conditions: Conditions,
         instance: str,
+        shape_of: Callable[[str], str],
     ) -> None:
         signature, layout = layer.signature, layer.options.layout
         self._layer, self._options, self._instance = layer, options, instance
@@ -41,7 +42,8 @@ class AxesClass:
         self._namer = namer.scope()
         self._local = {axis: self._axis_name(axis) for axis in signature.axes}
         self._readers = [
-            SizeReader(layer, frame, self._namer, self._local, conditions) for frame in self.frames
+            SizeReader(layer, frame, self._namer, self._local, conditions, shape_of)
+            for frame in self.frames
         ]
         # Unpacking its shape checks the first input, unless options or a `1` have a say.
         has_ones = () in signature.first.pattern.items

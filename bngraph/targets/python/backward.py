@@ -83,12 +83,17 @@ class Backward(Linear):
             self.module.backward_name, parameters, description, head, self.prologue(lines), lines
         )
 
+    @property
+    def _has_shortcut(self) -> bool:
+        statistics = set(self.saving.statistics) - set(self.layer.outputs)
+        return len(self.cotangents) == 1 and bool(statistics)
+
     def _shortcut(self) -> list[str]:
-        if len(self.cotangents) > 1 or set(self.saving.statistics) <= set(self.layer.outputs):
+        if not self._has_shortcut:
             return []
         zeros = f"{self.module.printer_type.module}.zeros_like(each)"
         return guarded(
-            f"0 in {self.cotangents[0]}.shape",
+            self.module.is_empty(self.cotangents[0]),
             [
                 "# The statistics of no elements are NaN, and the gradients are zero.",
                 f"return tuple(None if each is None else {zeros} for each in {self.inputs})",
@@ -111,5 +116,7 @@ class Backward(Linear):
         value: str = self.printer.ordered(self.array(goal), declared.pattern)
         if declared.broadcasts:
             whole = self.printer.shaped(self.array(goal), declared.pattern)
-            value = f"_sum_to({whole}, {self.inputs}[{list(self.goals).index(name)}].shape)"
+            value = self.module.summed_to(whole, f"{self.inputs}[{list(self.goals).index(name)}]")
+        if self._has_shortcut and declared.pattern != self.layer.signature.first.pattern:
+            value = self.module.unless_empty(value, self.cotangents[0])
         return goal if value == goal else conditional(f"{goal} is None", "None", value)

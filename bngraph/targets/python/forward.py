@@ -122,7 +122,8 @@ class Forward(Body):
         sizes = SizePrinter(self.module.axes)
         for requirement, modes in self.layer.requirements().items():
             if not requirement.condition.is_const(1):
-                tests = [conditions.test(modes), sizes.failure(requirement.condition)]
+                failure = self.module.failing(sizes.failure(requirement.condition))
+                tests = [conditions.test(modes), failure]
                 lines += refusal(conditions.logic.all_of(tests), requirement.message)
         return lines
 

@@ -83,7 +83,7 @@ class Module:
         self.conditions = Conditions(settings, LOGIC)
         self.abbreviation = self._abbreviate()
         self.axes = AxesClass(
-            layer, self.namer, self.options, self.switch_conditions, self.own("axes")
+            layer, self.namer, self.options, self.switch_conditions, self.own("axes"), self.shape_of
         )
         self.axes_arguments = self.axes.arguments([*self.inputs, *self.static])
 
@@ -119,6 +119,23 @@ class Module:
     def old_state(self, name: str) -> str:
         """A state's present value, safe from later updates."""
         return f"_copy({name})"
+
+    def shape_of(self, array: str) -> str:
+        return f"{array}.shape"
+
+    def is_empty(self, array: str) -> str:
+        return f"0 in {array}.shape"
+
+    def unless_empty(self, gradient: str, cotangent: str) -> str:
+        """For a target that may learn only when it runs that there are no elements."""
+        return gradient
+
+    def failing(self, test: str) -> str:
+        """The test on sizes that guards a refusal."""
+        return test
+
+    def summed_to(self, gradient: str, like: str) -> str:
+        return f"_sum_to({gradient}, {like}.shape)"
 
     def keywords(self, names: Iterable[str] | None = None) -> list[str]:
         """Keyword-only parameters with their defaults; all of them unless some are named."""

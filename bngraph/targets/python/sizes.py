@@ -1,6 +1,6 @@
 """Writes the lines that read the sizes of a rule's axes from its arrays and options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import sympy
@@ -49,7 +49,9 @@ class SizeReader:
         namer: Namer,
         local: dict[str, str],
         conditions: Conditions,
+        shape_of: Callable[[str], str],
     ) -> None:
+        self._shape_of = lambda name: shape_of(namer[name])
         self._layer, self._namer, self._local, self._conditions = layer, namer, local, conditions
         inputs = layer.signature.inputs
         names = sorted(inputs, key=layer.is_optional)
@@ -89,7 +91,7 @@ class SizeReader:
         has_options = any(item[0] in self._options for item in items if len(item) == 1)
         if len(items) > 1 and sum(map(is_run_item, items)) <= 1 and not has_options:
             targets = ("*" * is_run_item(item) + self._item_name(item) for item in items)
-            self.definitions.append(Definition(tuple(targets), f"{self._namer[name]}.shape"))
+            self.definitions.append(Definition(tuple(targets), self._shape_of(name)))
             self._known.update(items)
 
     def _item_name(self, item: Item) -> str:
@@ -109,7 +111,7 @@ class SizeReader:
             else:
                 ends = [index_text(start) if start else "", "" if is_last else index_text(end)]
                 where = (" : " if " " in "".join(ends) else ":").join(ends).strip()
-            text = f"{self._namer[name]}.shape" + f"[{where}]" * (where != ":")
+            text = self._shape_of(name) + f"[{where}]" * (where != ":")
             if not self._layer.is_optional(name):
                 return _first_given(sources, text)
             sources.append((self._namer[name], text))
