@@ -291,3 +291,14 @@ def test_a_divisor_that_the_rule_guards_must_be_guarded_too():
     formulas = ["dx = (w > 0) * dy / w", "dx = where(w > 0, dy / w, 0)"]
     found = [bg.verify(each, ratio).outputs["dx"].conditions for each in formulas]
     assert found == [["w != 0"], []]
+
+
+@pytest.mark.parametrize(
+    "excess",
+    [
+        lambda dy: ((dy > 0) * 1 + (dy > 0) * 1 - 1.0 * (dy > 0).astype(float)).sum(0),
+        lambda dy: (np.full(dy.shape, 2, bool) - 2.0).sum(0),
+    ],
+)
+def test_folding_a_constant_does_not_change_a_type(excess):
+    assert dbias_of(lambda dy: np.sum(dy, 0) + 1e-30 * excess(dy)).verdict == "tested"

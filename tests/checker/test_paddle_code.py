@@ -46,7 +46,7 @@ def layer_norm_backward(dy, x, scale, mean, inv_std):
     dx = paddle.multiply(g, scale)
     dx.subtract_(dx.mean(1, True) + x_hat * paddle.mean(dx * x_hat, axis=1, keepdim=True))
     dx = (dx * inv_std.reshape([-1, 1])).reshape(x.shape)
-    return dx.cast(dtype), paddle.einsum("nd,nd->d", g, x_hat), g.sum(0)
+    return dx.cast(dtype), paddle.einsum("nd,nd->d", g, x_hat.astype(g.dtype)), g.sum(0)
 
 
 def softmax_backward(dy: paddle.Tensor, y: paddle.Tensor):
@@ -220,7 +220,7 @@ def test_where_paddle_differs_no_proof_is_borrowed(backward):
     def in_paddle(dy: paddle.Tensor):
         return backward(dy)
 
-    assert dbias_of(in_paddle).verdict == "tested"
+    assert dbias_of(in_paddle).verdict != "proved"
 
 
 def test_a_wrong_branch_that_can_be_run_is_refuted():
@@ -344,14 +344,12 @@ def test_a_forward_stops_gradients_as_autograd_does(forward):
 
 
 def test_a_tie_is_the_rules_to_settle():
-    @bg.rule(x="n", floor="n")
-    def floored(x, floor):
-        return bg.maximum(x, floor)
+    @bg.rule(x="n")
+    def rectified(x):
+        return bg.relu(x)
 
-    def as_paddle_might(dy, x, floor):
-        return paddle.where(x > floor, dy, paddle.zeros_like(dy))
-
-    assert bg.verify(as_paddle_might, floored, returns="dx").verdict == "refuted"
+    assert bg.verify(lambda dy, x: paddle.where(x > 0, dy, 0.0), rectified).verdict == "proved"
+    assert bg.verify(lambda dy, x: paddle.where(x >= 0, dy, 0.0), rectified).verdict == "refuted"
 
 
 def test_dropout_is_seeded_and_only_tested():

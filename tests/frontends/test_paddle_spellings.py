@@ -153,7 +153,7 @@ paddle.softmax(x, 0) + F.softmax(x) + F.log_softmax(x) + F.log_softmax(x, 1) + F
 F.relu(x) + F.gelu(x) + F.gelu(x, True) + F.silu(x) + F.swish(x) + F.leaky_relu(x, 0.2)
 F.softplus(x) + F.softplus(x, 2, 1) + F.normalize(x) + F.normalize(x, axis=0, epsilon=2.0)
 F.linear(m, w[:, None], w.sum()[None])
-F.layer_norm(m, m.shape[1], w, w, 1e-3) + F.layer_norm(m, m.shape)
+F.layer_norm(m, m.shape[1], w, w, 1e-3) + F.layer_norm(x, x.shape[1:]).sum(2)
 F.group_norm(x, 1, epsilon=0.5, weight=w, bias=w)
 old = m; m += 1; m *= 2; m -= w; m /= 3; m **= 2; old + m
 y = paddle.assign(m); paddle.assign(m * 2, y); y + m

@@ -13,7 +13,8 @@ HIGHEST_DEGREE = 2
 def result_dtype(node: Node, operands: Sequence[str]) -> str | None:
     """That of `node`, whose operands are integers. Python's own, named `int`, take any width."""
     fraction = node.op == "const" and node.attr.denominator > 1
-    if fraction or (node.args and node.op not in (*_CLOSED, "sum", "prod", "max")):
+    is_whole = node.boolean or not node.args or node.op in (*_CLOSED, "sum", "prod", "max")
+    if fraction or not is_whole:
         return None
     sized = [name for name in operands if name not in ("int", "bool")]
     dtype = "int64" if "int64" in sized else sized[0] if sized else "int64"

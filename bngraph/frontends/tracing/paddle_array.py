@@ -155,8 +155,8 @@ def paddle_meanings(paddle: Any) -> Iterator[tuple[Any, Callable[..., Any]]]:
     yield paddle.Size, ListShape
 
 
-def is_other_function(value: object) -> bool:
-    """One of Paddle's that has no meaning here. It could draw numbers or read a flag unseen."""
+def is_paddle_function(value: object) -> bool:
+    """None may run for real: it could draw numbers, read a flag or test a type unseen."""
     paddle = sys.modules.get("paddle")
     if paddle is None or not callable(value) or isinstance(value, np.ndarray):
         return False
@@ -164,7 +164,8 @@ def is_other_function(value: object) -> bool:
     is_paddles = any(str(home).partition(".")[0] == "paddle" for home in homes)
     is_type = isinstance(value, type) and (value.__module__.partition(".")[0] != "paddle")
     plain = paddle.Tensor, paddle.dtype, paddle.no_grad
-    return is_paddles and not is_type and not any(value is each for each in plain)
+    is_plain = any(value is each for each in plain) or isinstance(value, paddle.no_grad)
+    return is_paddles and not is_type and not is_plain
 
 
 @contextmanager

@@ -47,8 +47,6 @@ def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _check_promotion(operands: list[Any], dtypes: tuple[str, ...]) -> None:
     """Beside a float tensor, an integer one is promoted or refused. `dtypes` may stand alone."""
-    if bool in map(type, operands):
-        stop("Python's `True` or `False` is an operand")
     tensors = list(_tensors(operands))
     if not all(each.buffer.integral for each in tensors):
         return
@@ -64,6 +62,13 @@ def _check_promotion(operands: list[Any], dtypes: tuple[str, ...]) -> None:
             stop(_ON_INTEGERS)
 
 
+def _kept_whole(result: Symbolic, *operands: Any) -> Symbolic:
+    """Integers that were taken for floats would get past `_on_floats`."""
+    if not result.buffer.integral and all(lift(each).buffer.integral for each in operands):
+        stop(_ON_INTEGERS)
+    return result
+
+
 def _unary(name: str) -> Callable[..., Any]:
     return _on_floats(lambda x: COMMON[name](x))
 
@@ -71,7 +76,7 @@ def _unary(name: str) -> Callable[..., Any]:
 def _binary(name: str, *dtypes: str) -> Callable[..., Any]:
     def function(x: Any, y: Any) -> Any:
         _check_promotion([x, y], dtypes)
-        return COMMON[name](x, y)
+        return _kept_whole(COMMON[name](x, y), x, y)
 
     return function
 
@@ -83,14 +88,25 @@ def _weighted(name: str) -> Callable[..., Any]:
 
 def _divide(x: Any, y: Any) -> Any:
     is_plain = all(_is_tensor(each) or type(each) in (int, float) for each in (x, y))
-    return _binary("divide", *["int64"] * is_plain)(x, y)
+    _check_promotion([x, y], ("int64",) * is_plain)
+    quotient = COMMON["divide"](x, y)
+    quotient.buffer.dtype = None
+    return quotient
+
+
+def _pow(x: Any, y: Any) -> Any:
+    if not (lift(x).dims or lift(y).dims or {type(x), type(y)} & {int, float} or _is_tensor(y)):
+        stop("a power of rank 0 may get rank 1 from its exponent")
+    return COMMON["pow"](x, y)
 
 
 def _where(condition: Symbolic, x: Any, y: Any) -> Any:
     _check_promotion([x, y], ("int64",))
     if not (condition.dims or (_is_tensor(x) and _is_tensor(y))):
         stop("`where` chooses a number at rank 0, which may give rank 1")
-    return COMMON["where"](condition, x, y)
+    if bool in (type(x), type(y)):
+        stop("`where` chooses a truth value")
+    return _kept_whole(COMMON["where"](condition, x, y), x, y)
 
 
 def _clip(x: Symbolic, min: Any = None, max: Any = None) -> Any:
@@ -102,7 +118,7 @@ def _clip(x: Symbolic, min: Any = None, max: Any = None) -> Any:
     if not x.buffer.integral:
         return COMMON["clip"](x, min, max)
     raised = _clone(x) if min is None else primitive("maximum")(x, min)
-    return raised if max is None else primitive("minimum")(raised, max)
+    return _kept_whole(raised if max is None else primitive("minimum")(raised, max), x)
 
 
 def _scale(x: Symbolic, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool = True) -> Any:
@@ -125,8 +141,8 @@ def _sum(x: Symbolic, axis: Any = None, dtype: Any = None, keepdims: Any = None)
         dtype, keepdims = None, dtype
     if paddle_dtype(dtype) in ("paddle.bool", "paddle.int32"):
         stop(_ON_INTEGERS)
-    total = _reduce(sum_over, _astype(x, dtype), axis, bool(keepdims))
-    return _astype(total, "int64") if total.buffer.integral else total
+    terms = _astype(x, dtype)
+    return _kept_whole(_reduce(sum_over, terms, axis, bool(keepdims)), terms)
 
 
 def _spread(
@@ -367,7 +383,7 @@ _ELEMENTWISE: Table = {
     "sigmoid": _unary("expit"),
     "multiply": _binary("multiply", "int64", "bool"),
     "divide": _divide,
-    "pow": _on_floats(_binary("pow")),
+    "pow": _on_floats(_pow),
     "clip": _clip,
     "scale": _on_floats(_scale),
     "lerp": _on_floats(lambda x, y, weight: x + weight * (y - x)),

@@ -23,7 +23,7 @@ from bngraph.frontends.tracing import iteration
 from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, astype
 from bngraph.frontends.tracing.observables import is_undecided, observed_flag
-from bngraph.frontends.tracing.paddle_array import PaddleArray, is_other_function, paddle_meanings
+from bngraph.frontends.tracing.paddle_array import PaddleArray, is_paddle_function, paddle_meanings
 from bngraph.frontends.tracing.paddle_values import ElementCount, ListShape, OpenPlace, ShapeOperand
 from bngraph.frontends.tracing.quotients import Greatest, Least
 from bngraph.frontends.tracing.session import ACTIVE, stop
@@ -277,7 +277,7 @@ def _replacement(value: Any, stand_ins: dict[int, Any]) -> Any:
         return stand_ins.setdefault(id(value), _Library(value, stand_ins))
     if type(value).__name__ == "ScriptFunction":
         return getattr(value, "_torchdynamo_inline", value)
-    if id(value) not in stand_ins and is_other_function(value):
+    if id(value) not in stand_ins and is_paddle_function(value):
         return StandIn(value, partial(_unknown, value), eager=True)
     return stand_ins.get(id(value), value)
 

@@ -19,7 +19,11 @@ from bngraph.frontends.tracing import surroundings
 from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.memory import UNINITIALISED
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
-from bngraph.frontends.tracing.paddle_array import PaddleArray, comparing_both_ways
+from bngraph.frontends.tracing.paddle_array import (
+    PaddleArray,
+    comparing_both_ways,
+    is_paddle_function,
+)
 from bngraph.frontends.tracing.session import ACTIVE, Session, stop
 from bngraph.frontends.tracing.stand_ins import has_stand_in, standing_in
 from bngraph.frontends.tracing.torch_functions import TorchArray
@@ -89,6 +93,8 @@ def _explore(
         if len(pending) > _MOST_WAYS:
             raise Untraceable(f"dtypes, strides and flags lead more than {_MOST_WAYS} ways")
     _check_identities({c: s for each in sessions for c, s in each.codes.items()}, functions)
+    if session.library == "paddle" and any(map(is_paddle_function, surroundings.held(functions))):
+        raise Untraceable("it holds one of Paddle's functions otherwise than as a global")
     usual = ways.pop(frozenset())
     assert isinstance(usual, Traced)
     return replace(
