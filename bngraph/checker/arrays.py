@@ -105,7 +105,7 @@ def likely_libraries(functions: Sequence[Any], device: str) -> list[str]:
     # Code that uses only methods names no library.
     choices = ["numpy", "torch"] if device == "cpu" else ["torch", "cupy"]
     if "paddle" in homes(functions):
-        named = ["paddle"]
+        named = ["paddle", *homes(functions)]
     elif "paddle" in named and not any(_home(v) == "torch" for s in scopes for v in s.values()):
         # Paddle's tensors have most of the methods that suggest PyTorch.
         named = ["paddle" if name == "torch" else name for name in named]
@@ -130,7 +130,7 @@ def homes(functions: Iterable[Any]) -> Iterator[str]:
     for function in functions:
         scope, (used, hints) = getattr(_unwrapped(function), "__globals__", {}), _words(function)
         yield from (_home(scope.get(name)) for name in used)
-        imports_it = "paddle" in used and "paddle" not in scope
+        imports_it = any(name.partition(".")[0] == "paddle" for name in set(used) - set(scope))
         if imports_it or "paddle.Tensor" in hints:
             yield "paddle"
 

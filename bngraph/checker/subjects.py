@@ -12,8 +12,7 @@ from typing import Any, NoReturn
 from bngraph.checker import names
 from bngraph.checker.arrays import names_used
 from bngraph.errors import OptionError
-from bngraph.frontends.tracing.array import Symbolic
-from bngraph.frontends.tracing.paddle_array import PaddleArray
+from bngraph.frontends.tracing.array import Symbolic, is_paddle_tensor
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import Size
 from bngraph.frontends.tracing.surroundings import reached
@@ -296,7 +295,7 @@ class PyLayerSubject(FunctionSubject):
         with sys.modules["paddle"].no_grad():
             returned = _call(self.functions[0], self.parameters, values, context)
         items = list(returned) if isinstance(returned, tuple | list) else [returned]
-        items = list(filter(_is_paddle_tensor, items))
+        items = list(filter(_is_tensor, items))
         skipped = set(map(id, context.non_differentiable))
         live = [at for at, item in enumerate(items) if id(item) not in skipped][: outputs or None]
         return [items[position] for position in live], (context, items, live, needs)
@@ -311,7 +310,7 @@ class PyLayerSubject(FunctionSubject):
         with sys.modules["paddle"].no_grad():
             returned = self.functions[1](context, *grads)
         results = returned if isinstance(returned, tuple) else (returned,)
-        inputs = [name for name in self.parameters if _is_paddle_tensor(values.get(name))]
+        inputs = [name for name in self.parameters if _is_tensor(values.get(name))]
         if len(results) > len(inputs):
             _refuse(
                 f"the backward returns {len(results)} results, and Paddle takes one for each "
@@ -319,15 +318,15 @@ class PyLayerSubject(FunctionSubject):
             )
         found = dict(zip(inputs, results, strict=False))
         for name, result in found.items():
-            if result is not None and not _is_paddle_tensor(result):
-                _refuse(f"Paddle takes a tensor or None as the gradient of {name}")
+            if result is not None and not _is_tensor(result):
+                _refuse(f"the gradient of {name} must be a tensor or None; several go in a tuple")
             if result is not None and not needs(name):
                 _refuse(f"{name} needs no gradient, so Paddle takes only None for it")
         return [found.get(name) for name in self.parameters]
 
 
-def _is_paddle_tensor(value: object) -> bool:
-    return isinstance(value, (PaddleArray, sys.modules["paddle"].Tensor))
+def _is_tensor(value: object) -> bool:
+    return is_paddle_tensor(value) or isinstance(value, sys.modules["paddle"].Tensor)
 
 
 def _refuse(reason: str) -> NoReturn:

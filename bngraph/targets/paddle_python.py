@@ -16,12 +16,12 @@ from bngraph.targets.python.syntax import function, sections, tuple_text
 
 # `to_static` rewrites this code, and its `zip` takes no `strict`.
 _HELPERS = '''
-def _wanted(inputs):
+def _wanted(inputs, differentiable):
     """For each tensor, its place if it needs a gradient."""
     wanted = []
     for place, each in enumerate(inputs):
         if each is not None:
-            wanted.append(None if each.stop_gradient else place)
+            wanted.append(place if place in differentiable and not each.stop_gradient else None)
     return wanted
 
 def _save(ctx, saved):
@@ -221,7 +221,7 @@ def _methods(module: Module) -> list[str]:
         results[at] += ".clone()" * any(t.outputs[output].op == "input" for t in layer.traces)
     forward = [
         f"{inputs} = {tuple_text(module.inputs)}",
-        f"{ctx}.wanted = _wanted({inputs})",
+        f"{ctx}.wanted = _wanted({inputs}, {tuple_text(places)})",
         f"{result}, {saved} = {module.forward_name}(*{inputs}, {', '.join(module.passed())})",
         f"_save({ctx}, {saved})",
         f"return {tuple_or_one(results, layer.returns_tuple)}",

@@ -57,10 +57,10 @@ class _Replacing(ast.NodeTransformer):
         return self.new if node is self.old else self.generic_visit(node)
 
 
-def mutants():
+def mutants(files=KERNELS):
     """The source of each, by a name that says where the edit is."""
     found = {}
-    for file in KERNELS:
+    for file in files:
         text = file.read_text()
         for position, node in enumerate(ast.walk(ast.parse(text))):
             for number, edit in enumerate(_edits(node)):

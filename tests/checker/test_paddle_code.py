@@ -49,6 +49,7 @@ def layer_norm_backward(dy, x, scale, mean, inv_std):
     return dx.cast(dtype), paddle.einsum("nd,nd->d", g, x_hat.astype(g.dtype)), g.sum(0)
 
 
+@paddle.no_grad()
 def softmax_backward(dy: paddle.Tensor, y: paddle.Tensor):
     return y * (dy - (dy * y).sum(-1, keepdim=True))
 
@@ -112,7 +113,6 @@ CPU, SINGLE = paddle.CPUPlace(), (paddle.float32,)
         (lambda dy: dy.dtype is paddle.bfloat16, "dy is not bfloat16"),
         (lambda dy: dy.dtype.name == "FLOAT16", "dy is not float16"),
         (lambda dy: paddle.finfo(dy.dtype).max < 1e5, "dy is not float16"),
-        (lambda dy: not dy.is_contiguous(), "dy is contiguous"),
         (lambda dy: dy.place.is_gpu_place(), "the arrays are on the CPU"),
         (lambda dy: not dy.stop_gradient, "dy.stop_gradient"),
         (lambda dy: not paddle.in_dynamic_mode(), "paddle.in_dynamic_mode()"),
@@ -143,6 +143,8 @@ COUNTER = paddle.zeros([])
         lambda dy: paddle.is_tensor(paddle.shape(dy)),
         lambda dy: paddle.is_tensor(dy.numel()),
         lambda dy: dy.T.is_dense(),
+        lambda dy: not dy.is_contiguous(),
+        lambda dy: dy.place.is_gpu_place() and dy != None,  # noqa: E711
         lambda dy: dy.T.contiguous().is_contiguous(),
         lambda dy: dy.astype(dy.dtype) is dy,
         lambda dy: dy.contiguous() is dy,
@@ -293,7 +295,8 @@ def test_a_call_that_paddle_refuses_is_a_condition():
 
 
 def test_a_result_for_what_is_no_tensor_is_an_error():
-    assert not runs_in_paddle(layer := affine(extra=[None]))
+    layer = affine(extra=[None])
+    assert not runs_in_paddle(layer)
     with pytest.raises(bg.Error, match="4 results, and Paddle takes one for each tensor"):
         verify_affine(layer)
 

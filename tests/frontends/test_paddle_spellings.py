@@ -1,5 +1,7 @@
 """Each of Paddle's spellings means on symbolic tensors what it means on the installed Paddle."""
 
+# ruff: noqa: SIM905
+
 import itertools
 import re
 
@@ -112,6 +114,8 @@ w.reshape([1] + w.shape + (1,)) * x.size / x.size(0) / x.shape.numel() * x.dim()
 x.flatten(1).reshape(paddle.shape(x)) / paddle.shape(x)[0].astype(x.dtype) / x.numel()
 n, c, _ = paddle.shape(x); x.reshape([n * c, -1])
 x / float(x.numel()) * int(x.numel()) * w.sum().item() * (x.shape == tuple(x.shape))
+shape = old = m.shape; shape += [1]; m.reshape(old)
+sum(m) + sum(row for row in m) + float(w.sum().cast('bfloat16') > 9) + m.T.is_dense()
 x.flatten(0, 1) + x.flatten(stop_axis=1)
 x.sum().flatten()
 x.transpose([2, 0, 1])
@@ -146,7 +150,7 @@ paddle.full([], True) & paddle.ones_like(keep)
 y = paddle.empty(m.shape, m.dtype); z = paddle.empty_like(m); y[:] = m; z[...] = w; y + z
 m * paddle.to_tensor(0.5) * paddle.to_tensor(len(m), m.dtype) * HALF.item() * HALF
 paddle.to_tensor(np.sqrt(m.abs().numpy()), place=m.place) + paddle.to_tensor(m)
-m.cast('float32').astype(paddle.float64).to(m.place).to('float64').contiguous().detach()
+m.cast('float32').astype(paddle.float64).to(m.place).to('float64').contiguous().detach().cpu()
 m * paddle.is_tensor(m) * paddle.is_floating_point(m) * m.is_contiguous() * m.place.is_cpu_place()
 m * (paddle.float64 == m.dtype) * (m.dtype in (paddle.float64,)) * (m.dtype != 'float64')
 paddle.softmax(x, 0) + F.softmax(x) + F.log_softmax(x) + F.log_softmax(x, 1) + F.sigmoid(x)
@@ -176,7 +180,7 @@ def test_no_spelling_goes_unchecked():
 
 
 def test_the_tracers_own_attributes_hide_no_method_that_it_would_answer_wrongly():
-    # `rank` cannot be called, and the name `is_dense` stops a proof.
+    # `rank` cannot be called, and the others have Paddle's meaning.
     shared = {name for name in set(dir(Symbolic)) & set(dir(paddle.Tensor)) if name[0] != "_"}
     assert shared == {"shape", "ndim", "rank", "is_dense"}
 

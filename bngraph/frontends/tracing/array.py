@@ -26,15 +26,25 @@ from bngraph.prover.domain import Sign, signs
 _COMPARISONS = ("greater", "greater_equal", "less", "less_equal", "equal_elements", "not_equal")
 
 
-def is_exclusive(value: object) -> TypeGuard[Symbolic]:
-    return isinstance(value, Symbolic) and value.is_exclusive
+def is_paddle_tensor(value: object) -> TypeGuard[Symbolic]:
+    return isinstance(value, Symbolic) and value.is_paddles
+
+
+def paddle_tensors(value: object) -> list[Symbolic]:
+    """Those in `value`, through its lists and tuples."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in paddle_tensors(item)]
+    return [value] if is_paddle_tensor(value) else []
 
 
 def _operator(name: str, *, reflected: bool = False) -> Any:
     def method(self: Symbolic, *others: object) -> Any:
         if name in _COMPARISONS:
             ACTIVE.get().account_for_operation()
-        owner = next(filter(is_exclusive, others if "item" not in name else ()), self)
+            if others[0] is None:
+                # Unlike arithmetic with None, this need not raise on real arrays.
+                stop("it compares an array with None")
+        owner = next(filter(is_paddle_tensor, others if "item" not in name else ()), self)
         return owner.call(name, (*others, self) if reflected else (self, *others), {})
 
     return method
@@ -57,8 +67,8 @@ class Symbolic:
     properties: ClassVar[Mapping[str, Callable[..., Any]]] = {}
     # Of two operands, the class with the higher rank gives the result its kind.
     rank: ClassVar[int] = 0
-    # Whether only its own library says what is done with it, even beside another's operand.
-    is_exclusive: ClassVar[bool] = False
+    # Paddle alone says what is done with its tensors, even beside another library's operand.
+    is_paddles: ClassVar[bool] = False
 
     def __init__(self, buffer: Buffer, dims: Dims, key: Key = WHOLE, picks: Picks = ()) -> None:
         if len(set(flat(dims))) < len(flat(dims)):
@@ -278,7 +288,7 @@ def invoke(
     out = out[0] if isinstance(out, tuple) else out
     if "input" in options:
         args = (options.pop("input"), *args)
-    if not kind.is_exclusive and any(map(is_exclusive, (*args, *options.values()))):
+    if not kind.is_paddles and paddle_tensors((*args, *options.values())):
         stop("a Paddle tensor is given to a function of another library")
     if isinstance(function, Creation):
         function = partial(function.make, kind)

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 
 from bngraph.frontends.axes import Dim
-from bngraph.frontends.tracing import indexing, shapes
+from bngraph.frontends.tracing import indexing, reductions, shapes
 from bngraph.frontends.tracing.array import Symbolic, indices
 from bngraph.frontends.tracing.memory import UNINITIALISED, LoopIndex
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
@@ -126,7 +126,7 @@ def length(items: Any) -> Any:
 def total(items: Iterable[Any], start: Any = 0) -> Any:
     listed = items if isinstance(items, Symbolic) else list(items)
     if isinstance(listed, Symbolic) or _is_loop_list(listed):
-        return start + NumpyArray.call("sum", (listed, 0), {})
+        return start + reductions.reduced(reductions.sum_over, listed, 0, False)
     return sum(listed, start)
 
 

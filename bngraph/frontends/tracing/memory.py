@@ -65,9 +65,8 @@ class Buffer:
         self.argument: str | None = None
         # They decide whether another array shares this memory, which only a write can show.
         self.sharing: dict[Circumstance, None] = {}
-        # Paddle's tensors over it, and whether some of them may have a copy of it instead.
+        # Paddle's tensors over it, from the first.
         self.holders: list[weakref.ref[Any]] = []
-        self.may_be_copied = False
         self.cells: dict[Key, Node] = {}
         self.write(WHOLE, node)
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from bngraph.frontends.traces import Circumstance
 from bngraph.frontends.tracing import shapes
 from bngraph.frontends.tracing.array import Symbolic, invoke
 from bngraph.frontends.tracing.common_functions import Table
@@ -19,7 +20,7 @@ from bngraph.frontends.tracing.observables import (
     observed_dtype,
     observed_flag,
 )
-from bngraph.frontends.tracing.paddle_functions import FUNCTIONS, METHODS
+from bngraph.frontends.tracing.paddle_functions import FUNCTIONS, METHODS, is_aliased
 from bngraph.frontends.tracing.paddle_values import ElementCount, ListShape, OpenPlace, real_dtype
 from bngraph.frontends.tracing.session import ACTIVE, stop
 from bngraph.frontends.tracing.sizes import symbolic_shape
@@ -34,9 +35,9 @@ def _ask_identity(array: Symbolic) -> None:
 
 
 def _stops_gradient(array: Symbolic) -> bool:
-    session, name = ACTIVE.get(), array.buffer.argument
+    session, name = ACTIVE.get(), array.buffer.argument or ""
     _ask_identity(array)
-    is_argument = name is not None and array.buffer.holders[0]() is array
+    is_argument = bool(name) and array.buffer.holders[0]() is array
     if is_argument and name in session.freezing:
         return session.ask(session.freezing[name])
     subject = name if is_argument else session.describe("array")
@@ -44,10 +45,10 @@ def _stops_gradient(array: Symbolic) -> bool:
 
 
 def _is_contiguous(array: Symbolic) -> bool:
-    _ask_identity(array)
-    if array.buffer.may_be_copied:
-        return observed_flag(f"{ACTIVE.get().describe('array')} is contiguous", True)
-    return array.is_dense()
+    """Asked anew each time, since `contiguous` changes the tensor itself."""
+    words = ACTIVE.get().describe("tensor")
+    strided = Circumstance(f"{words} is not contiguous", f"{words} is contiguous", strides=True)
+    return not ACTIVE.get().ask(strided)
 
 
 def _constant(value: Any) -> Any:
@@ -66,7 +67,7 @@ def _invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class PaddleArray(Symbolic):
-    rank, is_exclusive = 3, True
+    rank, is_paddles = 3, True
     functions = FUNCTIONS
     methods: ClassVar[Table] = {**METHODS, "is_contiguous": _is_contiguous}
     properties: ClassVar[Table] = {
@@ -102,13 +103,9 @@ class PaddleArray(Symbolic):
     def mutable(self) -> bool:
         return True
 
-    def assign(self, value: object) -> Symbolic:
-        if self.buffer.may_be_copied and self.is_aliased():
-            stop("a write goes to memory that Paddle may or may not share with another tensor")
-        return super().assign(value)
-
-    def is_aliased(self) -> bool:
-        return any(holder() is not None and holder() is not self for holder in self.buffer.holders)
+    def is_dense(self) -> bool:
+        """In Paddle's sense: not sparse. So a reshape is traced as a view, which is safe."""
+        return True
 
     def really_has(self, name: str) -> bool:
         return hasattr(sys.modules["paddle"].Tensor, name)
@@ -127,7 +124,7 @@ class PaddleArray(Symbolic):
         # On an argument it would change which gradients Paddle asks for.
         if name != "stop_gradient" or value is not True or self.buffer.argument is not None:
             stop(f"it sets `.{name}` of a tensor")
-        if ACTIVE.get().stops_gradients and self.is_aliased():
+        if ACTIVE.get().stops_gradients and is_aliased(self):
             stop("it stops the gradient of a tensor that has views")
         self.is_detached = True
 

@@ -4,13 +4,19 @@ Paddle computes in a tensor's own type where NumPy would promote it: the mean of
 value, and `scale` rounds integers. So a function takes only floats unless its row says otherwise.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 from bngraph.frontends.tracing import indexing, iteration, reductions, shapes
-from bngraph.frontends.tracing.array import Creation, Symbolic, lift, primitive
-from bngraph.frontends.tracing.array import is_exclusive as _is_tensor
+from bngraph.frontends.tracing.array import (
+    Creation,
+    Symbolic,
+    is_paddle_tensor,
+    lift,
+    paddle_tensors,
+    primitive,
+)
 from bngraph.frontends.tracing.common_functions import COMMON, CONSTANTS, Table
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
 from bngraph.frontends.tracing.observables import float_dtype_of
@@ -31,14 +37,9 @@ from bngraph.graph.primitives import PRIMITIVES, STANDARD
 _ON_INTEGERS = "Paddle may round this to the type of an integer or boolean operand"
 
 
-def _tensors(values: Any) -> Iterator[Symbolic]:
-    for value in values:
-        yield from _tensors(value) if type(value) in (list, tuple) else filter(_is_tensor, [value])
-
-
 def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
     def checked(*args: Any, **options: Any) -> Any:
-        if any(each.buffer.integral for each in _tensors([*args, *options.values()])):
+        if any(each.buffer.integral for each in paddle_tensors([*args, *options.values()])):
             stop(_ON_INTEGERS)
         return function(*args, **options)
 
@@ -47,12 +48,12 @@ def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _check_promotion(operands: list[Any], dtypes: tuple[str, ...]) -> None:
     """Beside a float tensor, an integer one is promoted or refused. `dtypes` may stand alone."""
-    tensors = list(_tensors(operands))
+    tensors = paddle_tensors(operands)
     if not all(each.buffer.integral for each in tensors):
         return
     for each in operands:
         # Not any number: one of NumPy's float32 is rounded to the tensor's type.
-        if _is_tensor(each):
+        if is_paddle_tensor(each):
             is_exact = each.buffer.dtype in dtypes
         elif isinstance(each, Symbolic):
             is_exact = not each.dims and each.buffer.dtype in ("float64", "int64")
@@ -87,7 +88,7 @@ def _weighted(name: str) -> Callable[..., Any]:
 
 
 def _divide(x: Any, y: Any) -> Any:
-    is_plain = all(_is_tensor(each) or type(each) in (int, float) for each in (x, y))
+    is_plain = all(is_paddle_tensor(each) or type(each) in (int, float) for each in (x, y))
     _check_promotion([x, y], ("int64",) * is_plain)
     quotient = COMMON["divide"](x, y)
     quotient.buffer.dtype = None
@@ -95,17 +96,19 @@ def _divide(x: Any, y: Any) -> Any:
 
 
 def _pow(x: Any, y: Any) -> Any:
-    if not (lift(x).dims or lift(y).dims or {type(x), type(y)} & {int, float} or _is_tensor(y)):
+    if not (
+        lift(x).dims or lift(y).dims or {type(x), type(y)} & {int, float} or is_paddle_tensor(y)
+    ):
         stop("a power of rank 0 may get rank 1 from its exponent")
     return COMMON["pow"](x, y)
 
 
 def _where(condition: Symbolic, x: Any, y: Any) -> Any:
     _check_promotion([x, y], ("int64",))
-    if not (condition.dims or (_is_tensor(x) and _is_tensor(y))):
+    if not (condition.dims or (is_paddle_tensor(x) and is_paddle_tensor(y))):
         stop("`where` chooses a number at rank 0, which may give rank 1")
-    if bool in (type(x), type(y)):
-        stop("`where` chooses a truth value")
+    if any(each is None or type(each) is bool for each in (x, y)):
+        stop("`where` chooses None or a truth value")
     return _kept_whole(COMMON["where"](condition, x, y), x, y)
 
 
@@ -189,18 +192,6 @@ def _cast(x: Symbolic, dtype: Any) -> Symbolic:
     return copy
 
 
-def _loosely(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For what shares its operand's memory on some devices, and not on others."""
-
-    def loose(*args: Any, **options: Any) -> Any:
-        result = function(*args, **options)
-        for each in _tensors([result]):
-            each.buffer.may_be_copied = True
-        return result
-
-    return loose
-
-
 def _to(x: Symbolic, *targets: Any, dtype: Any = None) -> Symbolic:
     wanted = [each for each in (*targets, dtype) if not isinstance(each, OpenPlace | None)]
     converted = reduce(_astype, wanted, x)
@@ -262,7 +253,7 @@ def _put_along(
 
 def _subscripted(function: Callable[..., Any]) -> Callable[..., Any]:
     def checked(x: Symbolic, subscript: Any, *value: Any) -> Any:
-        if any(not each.dims for each in _tensors([subscript])):
+        if any(not each.dims for each in paddle_tensors([subscript])):
             stop("a subscript is a tensor of rank 0, which may give a view")
         return function(x, subscript, *value)
 
@@ -271,12 +262,12 @@ def _subscripted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _filled(kind: type[Symbolic], like: Any, value: Any, dtype: Any) -> Symbolic:
     """`like` is a tensor or a shape. A Python integer fills a tensor of floats."""
-    own = like.float_dtype if _is_tensor(like) else "bool" if type(value) is bool else None
+    own = like.float_dtype if is_paddle_tensor(like) else "bool" if type(value) is bool else None
     wanted = paddle_dtype(own if dtype is None else dtype)
     node = value if isinstance(value, Node) else lift(value).node
     if node is not value and lift(value).dims:
         stop("a tensor is filled with a value that has dimensions")
-    if _is_tensor(like):
+    if is_paddle_tensor(like):
         return shapes.filled(kind, like.dims, node, wanted, like.order)
     return shapes.filled(kind, tuple(map(axes_spanning, lengths_of([like]))), node, wanted, None)
 
@@ -310,16 +301,26 @@ def _shape(x: Symbolic) -> ShapeOperand:
     return ShapeOperand([_to_tensor(type(x), length) for length in x.shape])
 
 
+def is_aliased(x: Symbolic) -> bool:
+    return any(holder() is not None and holder() is not x for holder in x.buffer.holders)
+
+
+def _unshared(x: Symbolic) -> Symbolic:
+    """Whether a view stays one depends on the device, on flags, and on the dtypes that meet."""
+    if is_aliased(x):
+        stop("a write goes to memory that Paddle may or may not share with another tensor")
+    return x
+
+
 def _overwrite(target: Symbolic, value: Symbolic, *operands: Any) -> Symbolic:
-    """An operand of another dtype gives `target` that dtype, and with it other memory."""
+    """An operand of another dtype may give `target` that dtype."""
     if target.buffer.integral:
         stop(_ON_INTEGERS)
-    if any(each is not target for each in _tensors(operands)):
-        target.buffer.may_be_copied = True
+    if any(each is not target for each in paddle_tensors(operands)):
         target.buffer.dtype = float_dtype_of(ACTIVE.get().describe("result"), with_bfloat16=True)
     if value.ndim != target.ndim:
         stop("a write does not fit the array that it goes to")
-    return target.assign(value)
+    return _unshared(target).assign(value)
 
 
 def _in_place(function: Callable[..., Any]) -> Callable[..., Symbolic]:
@@ -329,7 +330,9 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Symbolic]:
 
 
 def _assign(x: Symbolic, output: Symbolic | None = None) -> Symbolic:
-    if not _is_tensor(x) or (output is not None and (x.dims != output.dims or x.buffer.integral)):
+    if not is_paddle_tensor(x) or (
+        output is not None and (x.dims != output.dims or x.buffer.integral)
+    ):
         stop("`assign` changes the shape or the kind of a tensor")
     return _clone(x) if output is None else _overwrite(output, x, x)
 
@@ -409,7 +412,7 @@ _OF_FLOATS: Table = {
     # Of two matrices, row by row.
     "dot": lambda x, y: reductions.vecdot(x, y),
     "outer": reductions.outer,
-    "einsum": _loosely(_einsum),
+    "einsum": _einsum,
     "stack": lambda x, axis=0: shapes.gather(x, axis),
     "concat": lambda x, axis=0: shapes.gather(x, axis, stacked=False),
     "linalg.vector_norm": lambda x, p=2, axis=None, keepdims=False: _reduce(
@@ -469,32 +472,33 @@ FUNCTIONS: Table = {
     "squeeze": lambda x, axis=None: shapes.squeeze(x, axis=axis),
     "unsqueeze": _unsqueeze,
     "flatten": lambda x, start_axis=0, stop_axis=-1: shapes.flatten(x, start_axis, stop_axis),
-    **dict.fromkeys(("expand", "broadcast_to"), _loosely(_expand)),
-    "expand_as": _loosely(lambda x, y: _expand(x, y.shape)),
+    **dict.fromkeys(("expand", "broadcast_to"), _expand),
+    "expand_as": lambda x, y: _expand(x, y.shape),
     "tile": lambda x, repeat_times: shapes.tile(x, lengths_of([repeat_times])),
     "repeat_interleave": lambda x, repeats, axis=None: shapes.repeat(x, repeats, axis),
-    "split": _loosely(_split),
-    "chunk": _loosely(lambda x, chunks, axis=0: _split(x, chunks, axis)),
+    "split": _split,
+    "chunk": lambda x, chunks, axis=0: _split(x, chunks, axis),
     "take_along_axis": _take_along,
     "put_along_axis": _put_along,
     "getitem": _subscripted(indexing.getitem),
-    "setitem": _subscripted(indexing.setitem),
+    "setitem": _subscripted(lambda x, at, value: indexing.setitem(_unshared(x), at, value)),
     "shape": _shape,
     "numel": lambda x: _to_tensor(type(x), x.shape.numel()),
-    "is_tensor": lambda x: _is_tensor(x) or isinstance(x, ShapeOperand),
+    "is_tensor": lambda x: is_paddle_tensor(x) or isinstance(x, ShapeOperand),
     "is_floating_point": lambda x: not x.buffer.integral,
 }  # fmt: skip
 
 METHODS: Table = {
     **FUNCTIONS,
     **{f"{name}_": _in_place(function) for name, function in _ELEMENTWISE.items()},
-    "zero_": lambda x: x.assign(0),
-    "fill_": _on_floats(lambda x, value: x.assign(_filled(type(x), x, value, None))),
+    "zero_": lambda x: _unshared(x).assign(0),
+    "fill_": _on_floats(lambda x, value: _unshared(x).assign(_filled(type(x), x, value, None))),
     "astype": _astype,
-    "to": _loosely(_to),
+    "to": _to,
     "detach": Symbolic.detached,
-    # Each gives the tensor itself, which `contiguous` may have moved to other memory.
-    "contiguous": _loosely(lambda x: x),
+    "cpu": lambda x: x.viewed(x.dims),
+    # It gives the tensor itself, which it may have moved to other memory.
+    "contiguous": lambda x: x,
     **dict.fromkeys(("dim", "ndimension"), lambda x: x.ndim),
     "numpy": _numpy,
     "item": _item,

@@ -32,7 +32,7 @@ class ListShape(list[Any]):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __add__(self, other: Iterable[Any]) -> "ListShape":  # type: ignore[override]
+    def __add__(self, other: Iterable[Any]) -> "ListShape":
         return ListShape([*self, *other])
 
     def __radd__(self, other: Iterable[Any]) -> "ListShape":
@@ -41,7 +41,8 @@ class ListShape(list[Any]):
     def __mul__(self, times: SupportsIndex) -> "ListShape":
         return ListShape(list(self) * times)
 
-    __rmul__ = __mul__
+    # Neither changes the shape in place, as it would a list.
+    __iadd__, __imul__, __rmul__ = __add__, __mul__, __mul__
 
     def numel(self) -> Any:
         return math.prod(self)

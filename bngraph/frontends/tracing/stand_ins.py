@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bngraph.frontends.tracing import iteration
-from bngraph.frontends.tracing.array import Symbolic, lift
+from bngraph.frontends.tracing.array import Symbolic, lift, paddle_tensors
 from bngraph.frontends.tracing.numpy_functions import NumpyArray, as_array, astype
 from bngraph.frontends.tracing.observables import is_undecided, observed_flag
 from bngraph.frontends.tracing.paddle_array import PaddleArray, is_paddle_function, paddle_meanings
@@ -181,6 +181,8 @@ def _converter(dtype: Any) -> Callable[[Any], Any]:
     def convert(value: Any) -> Any:
         if isinstance(value, Size):
             return value.whole() if dtype is int else value.astype(dtype)
+        if dtype not in (float, int) and paddle_tensors(value):
+            stop("a Paddle tensor is given to a function of another library")
         array = astype(as_array(NumpyArray, value), dtype)
         return array.viewed(()) if dtype is float else array
 

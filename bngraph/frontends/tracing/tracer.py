@@ -39,7 +39,7 @@ LONGEST_LOOP = 8200
 _CAPPING = {*dir(itertools), *heapq.__all__, "deque", "Queue", "next", "__next__", "map", "send"}
 _CAPPING -= {"product", "chain", "count", "repeat", "__name__"}
 # These give what no stand-in answers for.
-_UNOBSERVED = {"__class__", "default_rng", "SystemRandom", "urandom", "_getframe", "is_dense"}
+_UNOBSERVED = {"__class__", "default_rng", "SystemRandom", "urandom", "_getframe"}
 _KINDS: dict[str, type[Symbolic]] = {"torch": TorchArray, "paddle": PaddleArray}
 
 

@@ -51,7 +51,7 @@ class SizeReader:
         conditions: Conditions,
         shape_of: Callable[[str], str],
     ) -> None:
-        self._shape_of = lambda name: shape_of(namer[name])
+        self._shape_of = shape_of
         self._layer, self._namer, self._local, self._conditions = layer, namer, local, conditions
         inputs = layer.signature.inputs
         names = sorted(inputs, key=layer.is_optional)
@@ -91,7 +91,7 @@ class SizeReader:
         has_options = any(item[0] in self._options for item in items if len(item) == 1)
         if len(items) > 1 and sum(map(is_run_item, items)) <= 1 and not has_options:
             targets = ("*" * is_run_item(item) + self._item_name(item) for item in items)
-            self.definitions.append(Definition(tuple(targets), self._shape_of(name)))
+            self.definitions.append(Definition(tuple(targets), self._shape_of(self._namer[name])))
             self._known.update(items)
 
     def _item_name(self, item: Item) -> str:
@@ -111,7 +111,7 @@ class SizeReader:
             else:
                 ends = [index_text(start) if start else "", "" if is_last else index_text(end)]
                 where = (" : " if " " in "".join(ends) else ":").join(ends).strip()
-            text = self._shape_of(name) + f"[{where}]" * (where != ":")
+            text = self._shape_of(self._namer[name]) + f"[{where}]" * (where != ":")
             if not self._layer.is_optional(name):
                 return _first_given(sources, text)
             sources.append((self._namer[name], text))
