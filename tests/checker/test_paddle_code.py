@@ -54,8 +54,24 @@ def softmax_backward(dy: paddle.Tensor, y: paddle.Tensor):
     return y * (dy - (dy * y).sum(-1, keepdim=True))
 
 
+def row_by_row(dy, y):
+    dx = paddle.empty_like(dy)
+    for row in range(dy.shape[0]):
+        total = paddle.zeros([], dy.dtype)
+        for column in range(dy.shape[1]):
+            total += dy[row, column] * y[row, column]
+        dx[row] = dy[row] - total
+        dx[row] *= y[row]
+    return dx
+
+
 def cross_entropy_backward(dy, x, labels):
     return (F.softmax(x) - F.one_hot(labels, x.shape[1]).astype(x.dtype)) * dy.unsqueeze(1)
+
+
+@bg.rule(x="n c")
+def plain_softmax(x):
+    return bg.exp(x) / bg.exp(x).sum("c")
 
 
 @bg.rule(x="n c", labels=bg.label("n"))
@@ -69,11 +85,19 @@ def cross_entropy(x, labels):
         (batch_norm_backward, rules.batch_norm),
         (layer_norm_backward, rules.layer_norm),
         (softmax_backward, rules.softmax),
-        (cross_entropy_backward, cross_entropy),
+        (row_by_row, plain_softmax),
     ],
 )
 def test_ordinary_styles_are_proved(backward, rule):
     assert conditions(assert_backward(backward, rule, require_proof=True)) == set()
+
+
+def test_softmax_has_a_floor_in_paddle():
+    report = assert_backward(cross_entropy_backward, cross_entropy, require_proof=True)
+    assert conditions(report) == {"no input of softmax is more than 64 below the largest"}
+    logits = paddle.to_tensor([0.0, -63.0, -200.0], "float64")
+    for logs in F.softmax(logits).log(), F.log_softmax(logits):
+        np.testing.assert_allclose(logs.numpy(), [0, -63, -64], atol=1e-9)
 
 
 def test_a_variance_is_unbiased_by_default():
@@ -143,6 +167,8 @@ COUNTER = paddle.zeros([])
         lambda dy: paddle.is_tensor(paddle.shape(dy)),
         lambda dy: paddle.is_tensor(dy.numel()),
         lambda dy: dy.T.is_dense(),
+        lambda dy: bool(dy.sum() * 0 == COUNTER * 0),
+        lambda dy: bool(len(dy) == COUNTER * 0 + 12345),
         lambda dy: not dy.is_contiguous(),
         lambda dy: dy.place.is_gpu_place() and dy != None,  # noqa: E711
         lambda dy: dy.T.contiguous().is_contiguous(),
@@ -194,6 +220,17 @@ def replaces_the_data(dy):
     return total
 
 
+SCRATCH = paddle.zeros([], "float64")
+
+
+def goes_through_a_global(dy):
+    paddle.assign(paddle.zeros([], "float64"), SCRATCH)
+    paddle.assign(dy.sum().astype("float64"), SCRATCH)
+    total = dy.sum(0) + 1e-9 * SCRATCH
+    paddle.assign(paddle.zeros([], "float64"), SCRATCH)
+    return total
+
+
 def uses_autograd(dy):
     bias = paddle.zeros_like(dy.sum(0))
     bias.stop_gradient = False
@@ -211,6 +248,7 @@ def fraction(mask, how):
         loses_a_write,
         writes_to_a_copy,
         replaces_the_data,
+        goes_through_a_global,
         uses_autograd,
         lambda dy: paddle.sum(dy, 0) + 1e-9 * (dy.sum([]) - dy).sum(0),
         lambda dy: paddle.sum(dy, 0) + 1e-9 * fraction(dy > 0, paddle.mean),

@@ -106,6 +106,7 @@ keep.sum().clip(min=4)
 x.scale(2, 3) + x.scale(2, 3, False) + paddle.scale(x, bias=1) + x.lerp(x * x, 0.25)
 m.masked_fill(w > 0, 2.0) + paddle.where(w > 0, m, 0.0) + (m > 0).where(w, m)
 paddle.where(keep, 1.0, 0.5)
+(HALF == keep.astype('float32') / 2) & (HALF.astype('float64') != m.sum(1))
 paddle.where(keep, labels, 0)
 x.reshape([0, -1])
 x.reshape([-1, 1, 0])
@@ -141,7 +142,8 @@ paddle.reduce_as(x, x) + paddle.reduce_as(x, x.sum())
 paddle.take_along_axis(m, labels[:, None], 1) + m[paddle.arange(m.shape[0]), labels][:, None]
 at = labels[:, None]; m.put_along_axis(at, w.sum(), 1) + m.put_along_axis(at, w.max(), 1, 'add')
 F.one_hot(labels, m.shape[1])
-paddle.arange(m.shape[1], dtype='float64')
+paddle.arange(m.shape[1], dtype='float64') + paddle.arange(0, len(w)).float().double()
+w.sum() * paddle.to_tensor([0.5]) * paddle.to_tensor([len(w)], 'float32')
 m[paddle.arange(len(m)), labels] -= 1; m
 m[m < 0] = 0.5; m + m[m > 1].sum()
 paddle.zeros(m.shape) + paddle.ones([1, len(w)], 'float32') + paddle.full(w.shape, 3) / 2
@@ -226,7 +228,8 @@ def test_integers_and_masks_alone():
     assert agree_where_both_run(f"paddle.{n}({each})" for n in names for each in operands) > 40
 
 
-VIEWS = """m.astype('float64')|m.astype('float32')|m.cast('float64')|m.to('float64')|m.clone()|m.T
+VIEWS = """m.astype('float64')|m.astype('float32')|m.cast('float64')|m.double()|m.cpu()
+m.to('float64')|m.clone()|m.T
 m.t()|m.detach()|m.contiguous()|m.T.contiguous()|m.reshape([-1])|m.T.reshape([-1])|m.flatten()|m * 1
 m[None]|m[:]|m.unsqueeze(0)|m[None].squeeze(0)|m.expand(m.shape)|m.tile([1, 1])|m.split(1)[0]
 paddle.einsum('nc->cn', m)|paddle.assign(m)|paddle.to_tensor(m)|m[m > 0]|paddle.reduce_as(m, m)

@@ -21,9 +21,15 @@ from bngraph.frontends.tracing.observables import (
     observed_flag,
 )
 from bngraph.frontends.tracing.paddle_functions import FUNCTIONS, METHODS, is_aliased
-from bngraph.frontends.tracing.paddle_values import ElementCount, ListShape, OpenPlace, real_dtype
+from bngraph.frontends.tracing.paddle_values import (
+    ElementCount,
+    ListShape,
+    OpenPlace,
+    ShapeOperand,
+    real_dtype,
+)
 from bngraph.frontends.tracing.session import ACTIVE, stop
-from bngraph.frontends.tracing.sizes import symbolic_shape
+from bngraph.frontends.tracing.sizes import Size, symbolic_shape
 
 _OWN_ATTRIBUTES = ("buffer", "dims", "key", "picks", "is_detached", "_packing")
 _FLAGS = ("in_dynamic_mode", "is_grad_enabled", "is_compiled_with_cuda")
@@ -56,7 +62,10 @@ def _constant(value: Any) -> Any:
     if not isinstance(value, sys.modules["paddle"].Tensor):
         return value
     data = (value.astype("float64") if str(value.dtype).endswith("float16") else value).numpy()
-    return PaddleArray.call("to_tensor", (data,), {})
+    copy = PaddleArray.call("to_tensor", (data,), {})
+    # A holder that never dies, since a write would not reach the real tensor.
+    copy.buffer.holders.append(weakref.ref(PaddleArray))
+    return copy
 
 
 def _invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -171,13 +180,15 @@ def comparing_both_ways() -> Iterator[None]:
 
     def deferring(real: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any]:
         def compare(left: Any, right: Any) -> Any:
-            is_open = is_undecided(right) or type(right) is OpenPlace
+            if isinstance(right, Size | ShapeOperand):
+                stop("it compares a symbolic size with one of Paddle's own values")
+            is_open = is_undecided(right) or isinstance(right, OpenPlace | Symbolic)
             return NotImplemented if is_open else real(left, right)
 
         return compare
 
     paddle = sys.modules.get("paddle")
-    kinds = (paddle.dtype, paddle.base.core.Place, paddle.CPUPlace) if paddle else ()
+    kinds = (paddle.Tensor, paddle.dtype, paddle.base.core.Place, paddle.CPUPlace) if paddle else ()
     originals = [
         (kind, name, vars(kind)[name])
         for kind in kinds

@@ -35,6 +35,8 @@ from bngraph.graph.node import Node
 from bngraph.graph.primitives import PRIMITIVES, STANDARD
 
 _ON_INTEGERS = "Paddle may round this to the type of an integer or boolean operand"
+# On the CPU, Paddle raises any that is lower to that bound.
+_NARROW_LOGITS = "no input of softmax is more than 64 below the largest"
 
 
 def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -287,6 +289,8 @@ def _to_tensor(
 ) -> Symbolic:  # fmt: skip
     if not isinstance(place, OpenPlace | None):
         stop("it moves a tensor to a fixed place")
+    if type(data) is list and len(data) == 1 and not is_paddle_tensor(data[0]):
+        return _unsqueeze(_to_tensor(kind, data[0], dtype), 0)
     source = lift(data)
     own = source.buffer.dtype
     if str(getattr(data, "dtype", None)).startswith(("uint", "int8", "int16", "int32")):
@@ -295,6 +299,11 @@ def _to_tensor(
     own = "int64" if own == "int" else own if source.dims or source.buffer.integral else None
     tensor = kind.holding(source.node, source.dims, source.order, dtype=own)
     return tensor if dtype is None else _cast(tensor, dtype)
+
+
+def _arange(kind: type[Symbolic], start: Any, end: Any = None, *, dtype: Any = None) -> Any:
+    bounds = [start] if end is None else [start, end]
+    return iteration.arange(kind, *map(length_of, bounds), dtype=paddle_dtype(dtype))
 
 
 def _shape(x: Symbolic) -> ShapeOperand:
@@ -366,7 +375,13 @@ def _group_norm(
 
 
 def _softmax(x: Symbolic, axis: int) -> Symbolic:
+    ACTIVE.get().assume(_NARROW_LOGITS)
     return reductions.softmax(x, int(axis))
+
+
+def _log_softmax(x: Symbolic, axis: int = -1) -> Any:
+    ACTIVE.get().assume(_NARROW_LOGITS)
+    return x - reductions.logsumexp(x, int(axis), True)
 
 
 _UNARY = (
@@ -422,7 +437,7 @@ _OF_FLOATS: Table = {
 _LAYERS: Table = {
     "relu": lambda x: primitive("relu")(x),
     "softmax": lambda x, axis=-1: _softmax(x, axis),
-    "log_softmax": lambda x, axis=-1: x - reductions.logsumexp(x, int(axis), True),
+    "log_softmax": _log_softmax,
     "gelu": lambda x, approximate=False: LAYERS["gelu"](x, approximate or "none"),
     **dict.fromkeys(("silu", "swish"), LAYERS["silu"]),
     **{name: LAYERS[name] for name in ("softplus", "leaky_relu")},
@@ -455,11 +470,7 @@ FUNCTIONS: Table = {
     ),
     "full_like": lambda x, fill_value, dtype=None: _filled(type(x), x, fill_value, dtype),
     "to_tensor": Creation(_to_tensor),
-    "arange": Creation(
-        lambda kind, end, *, dtype=None: iteration.arange(
-            kind, length_of(end), dtype=paddle_dtype(dtype)
-        )
-    ),
+    "arange": Creation(_arange),
     "where": _where,
     "sum": _sum,
     "cast": _cast,
@@ -494,6 +505,8 @@ METHODS: Table = {
     "zero_": lambda x: _unshared(x).assign(0),
     "fill_": _on_floats(lambda x, value: _unshared(x).assign(_filled(type(x), x, value, None))),
     "astype": _astype,
+    "float": lambda x: _astype(x, "float32"),
+    "double": lambda x: _astype(x, "float64"),
     "to": _to,
     "detach": Symbolic.detached,
     "cpu": lambda x: x.viewed(x.dims),
