@@ -15,6 +15,7 @@ from bngraph.targets.python.printer import ArrayPrinter, array_functions, functi
 from bngraph.targets.python.syntax import function, sections, tuple_text
 
 # `to_static` rewrites this code, and its `zip` takes no `strict`.
+# Each helper precedes those it calls.
 _HELPERS = '''
 def _wanted(inputs, differentiable):
     """For each tensor, its place if it needs a gradient."""
@@ -52,6 +53,14 @@ def _like_inputs(grads, inputs):
         for grad, like in zip(grads, inputs)
     )
 
+def _broadcast(*tensors):
+    dtype = _promoted(None, *[each for each in tensors if each.dtype != paddle.bool])
+    tensors = [each if each.dtype == paddle.bool else each.astype(dtype) for each in tensors]
+    frame = paddle.zeros([], "bool")
+    for each in tensors:
+        frame = frame | paddle.zeros_like(each, "bool")
+    return [each.expand(_shape(frame)) for each in tensors]
+
 def _promoted(usual, /, *wanted):
     """The dtype that holds all of `wanted`, which are tensors, names of dtypes or None."""
     present = [each for each in wanted if each is not None]
@@ -60,13 +69,9 @@ def _promoted(usual, /, *wanted):
         return dtypes.pop() if dtypes else usual
     return paddle.float64 if paddle.float64 in dtypes else paddle.float32
 
-def _broadcast(*tensors):
-    dtype = _promoted(None, *[each for each in tensors if each.dtype != paddle.bool])
-    tensors = [each if each.dtype == paddle.bool else each.astype(dtype) for each in tensors]
-    frame = paddle.zeros([], "bool")
-    for each in tensors:
-        frame = frame | paddle.zeros_like(each, "bool")
-    return [each.expand(_shape(frame)) for each in tensors]
+def _clip(tensor, low, high):
+    raised = paddle.where(tensor < low, low, tensor)
+    return paddle.where(raised > high, high, raised)
 
 def _reduce(reduction, tensor, axes):
     """Paddle would take an empty list of axes for all of them."""
@@ -160,8 +165,7 @@ class PaddlePrinter(ArrayPrinter):
         return call("paddle.where", self.code(node.args[0]), *map(self.array, node.args[1:]))
 
     def _print_clip(self, node: Node) -> Code:
-        value, low, high = self.operands(node)
-        return call("paddle.minimum", call("paddle.maximum", value, low), high)
+        return call("_clip", *self.operands(node))
 
     def _print_stop_gradient(self, node: Node) -> Code:
         operand = self.number(node.args[0])

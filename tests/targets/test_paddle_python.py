@@ -165,6 +165,28 @@ def test_so_is_the_layer(name, tmp_path):
     module = emitted_file(rule, tmp_path)
     (layer,) = (value for key, value in vars(module).items() if key.endswith("Layer"))
     report = bg.verify(layer, rule, layout=None if "glu" in name else "NCL")
-    # The prover does not reduce that forward to the rule's.
-    verdict = "tested" if name == "batch_renorm" else "proved"
-    assert (report.verdict, report.warnings) == (verdict, []), report
+    assert (report.verdict, report.warnings) == ("proved", []), report
+
+
+@bg.rule(x=bg.broadcast("..."), y=bg.broadcast("..."))
+def damped(x, y):
+    return x * bg.exp(-y)
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("wrap", [lambda function: function, dynamic], ids=["eager", "dynamic"])
+@pytest.mark.parametrize(
+    "shapes", [((2, 3), (3,)), ((2, 1), (1, 3)), ((2, 3), (2, 3)), ((), (2, 3)), ((), ())], ids=str
+)
+def test_inputs_that_broadcast(shapes, wrap, tmp_path):
+    rng, op = np.random.default_rng(0), bg.compile(damped)
+    arrays = [np.array(rng.normal(size=shape)) for shape in shapes]
+    y, saved = op.forward(*arrays)
+    dy = np.array(rng.normal(size=y.shape))
+    found = run(damped, wrap(emitted(damped, tmp_path)), arrays, [dy], {})
+    assert_close(found[:2], ((y,), op.backward(saved, dy)))
+
+
+@pytest.mark.sample(0)
+def test_a_layer_that_broadcasts_is_proved(tmp_path):
+    assert bg.verify(emitted_file(damped, tmp_path)._DampedLayer, damped).verdict == "proved"
