@@ -19,6 +19,11 @@ from bngraph.frontends.tracing import surroundings
 from bngraph.frontends.tracing.array import Symbolic, lift
 from bngraph.frontends.tracing.memory import UNINITIALISED
 from bngraph.frontends.tracing.numpy_functions import NumpyArray
+from bngraph.frontends.tracing.paddle_array import (
+    PaddleArray,
+    comparing_both_ways,
+    is_paddle_function,
+)
 from bngraph.frontends.tracing.session import ACTIVE, Session, stop
 from bngraph.frontends.tracing.stand_ins import has_stand_in, standing_in
 from bngraph.frontends.tracing.torch_functions import TorchArray
@@ -35,6 +40,7 @@ _CAPPING = {*dir(itertools), *heapq.__all__, "deque", "Queue", "next", "__next__
 _CAPPING -= {"product", "chain", "count", "repeat", "__name__"}
 # These give what no stand-in answers for.
 _UNOBSERVED = {"__class__", "default_rng", "SystemRandom", "urandom", "_getframe"}
+_KINDS: dict[str, type[Symbolic]] = {"torch": TorchArray, "paddle": PaddleArray}
 
 
 def explore(
@@ -87,6 +93,8 @@ def _explore(
         if len(pending) > _MOST_WAYS:
             raise Untraceable(f"dtypes, strides and flags lead more than {_MOST_WAYS} ways")
     _check_identities({c: s for each in sessions for c, s in each.codes.items()}, functions)
+    if session.library == "paddle" and any(map(is_paddle_function, surroundings.held(functions))):
+        raise Untraceable("it holds one of Paddle's functions otherwise than as a global")
     usual = ways.pop(frozenset())
     assert isinstance(usual, Traced)
     return replace(
@@ -122,6 +130,7 @@ def tracing(
             warnings.catch_warnings(action="ignore"),
             contextlib.redirect_stdout(io.StringIO()),
             standing_in(namespaces or surroundings.user_namespaces(functions)),
+            comparing_both_ways(),
             watching(session.namespaces, session.steps, partial(listen, session)),
         ):
             yield
@@ -173,7 +182,7 @@ def _check_what_ran(session: Session, functions: Iterable[Any]) -> None:
 
 
 def symbolic_argument(name: str, value: Value, library: str, dtype: str | None = None) -> Symbolic:
-    kind = TorchArray if library == "torch" else NumpyArray
+    kind = _KINDS.get(library, NumpyArray)
     array = kind.holding(value.node, value.dims, dtype="bool" if value.node.boolean else dtype)
     array.buffer.argument = name
     return array
