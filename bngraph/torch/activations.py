@@ -30,6 +30,8 @@ from bngraph.torch.twins import apart, attributes, changed_attribute, twin
 # An activation is a graph of this.
 _OPERAND = input_node("activation's operand")
 _RELU = relu(_OPERAND)
+# `flatten(1)`, `movedim(1, -1)` and `squeeze()` do nothing to a matrix.
+_SHAPES = (6, 8), (2, 4, 6), (2, 3, 2, 4), (1, 6, 1, 8, 1)
 _known: dict[Hashable, tuple[Node | None]] = dict.fromkeys(
     ((each, (), ()) for each in (stock.relu, torch.relu, "relu")), (_RELU,)
 )
@@ -79,7 +81,7 @@ def _read(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node |
 
     try:
         graph = _elementwise_graph(partial(call, True))
-        return graph if _agrees(graph, call) else None
+        return graph if graph is not _OPERAND and _agrees(graph, call) else None
     except (Untraceable, Exception):
         return None
 
@@ -106,12 +108,18 @@ def _elementwise_graph(function: Callable[[torch.Tensor], Any]) -> Node:
 
 
 def _agrees(graph: Node, call: Callable[[bool, torch.Tensor], torch.Tensor]) -> bool:
-    """In both modes, and with no other dtype for a narrow input."""
-    x = torch.linspace(-8, 8, 15, dtype=torch.float64).reshape(3, 5)
-    wanted = torch.tensor(evaluate([graph], {_OPERAND: x.numpy()}, {"n": 3, "d": 5})[0])
+    """In both modes and at each rank, with a gradient, and keeping a narrow input's dtype."""
+    x = torch.linspace(-8, 8, 48, dtype=torch.float64, device="cpu")
+    wanted = torch.tensor(evaluate([graph], {_OPERAND: x.numpy()}, {})[0], device="cpu")
     keeps_dtype = call(True, x.bfloat16()).dtype is torch.bfloat16
+    found = [
+        (call(mode, x.view(shape).requires_grad_()), wanted.view(shape))
+        for mode in (True, False)
+        for shape in _SHAPES
+    ]
     return keeps_dtype and all(
-        torch.allclose(call(mode, x), wanted, 1e-6, 1e-7) for mode in (True, False)
+        y.requires_grad and y.shape == own.shape and torch.allclose(y, own, 1e-6, 1e-7)
+        for y, own in found
     )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bngraph.frontends.traces import Untraceable
 from bngraph.graph.signature import RESERVED, Role
 from bngraph.graph.trace import unused_name
-from bngraph.torch.twins import attributes, changed_attribute, twin
+from bngraph.torch.twins import attributes, changed_attribute, contents, twin
 
 _TAKEN = {"bg", "math", "training", "y", *RESERVED, *keyword.kwlist}
 
@@ -63,16 +63,27 @@ class Example:
         slots = {**self.tensors, **self.floats}
         held = {str(slots[n].place): v for n, v in values.items() if not slots[n].is_argument}
         given = {slots[n].place: v for n, v in values.items() if slots[n].is_argument}
-        lists = {p: copy(v) for p, v in attributes(self.module) if isinstance(v, list | dict | set)}
-        layer = twin(self.module, lists | held)
+        lists = {p: copy(v) for p, v in attributes(self.module) if contents(v) is not None}
+        # The forward gets copies of the buffers, so that it may as well assign new ones.
+        buffers = {str(slots[n].place): v for n, v in values.items() if slots[n].role == "state"}
+        layer = twin(self.module, lists | held | {p: v.clone() for p, v in buffers.items()})
         if training is not None:
             layer.train(training)
         before = {p: copy(v) if p in lists else v for p, v in attributes(layer)}
         args = [given.get(at, value) for at, value in enumerate(self.args)]
         returned = layer.forward(*args, **{k: given.get(k, v) for k, v in self.kwargs.items()})
+        for path, new in attributes(layer):
+            if path in buffers and (new is before[path] or _can_replace(new, buffers[path])):
+                buffers[path].copy_(new)
+                before[path] = new
         if changed := changed_attribute(before, layer):
             raise Untraceable(f"its forward sets the attribute {changed}")
         outputs = list(returned) if type(returned) is tuple and len(returned) > 1 else [returned]
         if not all(isinstance(each, Tensor) and each.is_floating_point() for each in outputs):
             raise Untraceable("it returns something other than tensors of floats")
         return outputs
+
+
+def _can_replace(new: Any, buffer: Tensor) -> bool:
+    is_alike = isinstance(new, Tensor) and (new.shape, new.dtype) == (buffer.shape, buffer.dtype)
+    return is_alike and not new.requires_grad

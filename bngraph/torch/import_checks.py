@@ -30,15 +30,26 @@ _MIXES = [
     *((t, t) for t in ("bfloat16", "float64")),
 ]
 Shapes = dict[str, list[int]]
+# For each dimension of a module's result, those of its input that it spans. Mostly empty.
+Regrouping = Sequence[Sequence[int]]
+
+
+def regrouped(y: Tensor, regrouping: Regrouping) -> Tensor:
+    if not regrouping:
+        return y
+    order = [at for group in regrouping for at in group]
+    y, lengths = y.movedim(order, list(range(len(order)))), y.shape
+    return y.reshape([math.prod(lengths[at] for at in group) for group in regrouping])
 
 
 class Checks:
     """On small random tensors. `run` has the axes that stand for any number of dimensions."""
 
     def __init__(
-        self, example: Example, spans: Mapping[str, Spans], run: Sequence[OpenAxis]
-    ) -> None:
-        self.example, self.spans, self.run = example, spans, run
+        self, example: Example, spans: Mapping[str, Spans], run: Sequence[OpenAxis],
+        regrouping: Regrouping,
+    ) -> None:  # fmt: skip
+        self.example, self.spans, self.run, self.regrouping = example, spans, run, regrouping
         self.random = torch.Generator().manual_seed(0)
         # Small shapes with 1s where the example has them.
         self.shapes: Shapes = {}
@@ -85,7 +96,7 @@ class Checks:
         shapes, seen = self._shapes(self._lengths(required, names)), []
         for mix in [("float32", "float32"), *_MIXES]:
             tensors = self.tensors(shapes, *(getattr(torch, name) for name in mix))
-            with suppress(Exception):
+            with suppress(Exception, Untraceable):
                 seen.append((tensors, [y.dtype for y in self.example.call(tensors, mode)]))
         floats = [name for name in used if self.example.tensors[name].value.is_floating_point()]
         choices = [
@@ -126,6 +137,24 @@ class Checks:
             with suppress(_ModuleRefuses):
                 self._compare_once(rule, mode, counter, self._shapes(lengths, repeats), 1, 1)
 
+    def unlike_at_one(
+        self, rule: Rule, training: bool, required: Sequence[Node], names: Mapping[OpenAxis, str]
+    ) -> list[OpenAxis]:
+        """The axes that must be longer than 1. A trace assumes that, and keeps no guard for it."""
+        mode = mode_of(rule, {"training": training} if rule.signature.switches else {})
+        lengths, unlike = self._lengths(required, names), []
+        dtype = torch.promote_types(self.example.tensors["x"].value.dtype, torch.float32)
+        for axis in filter(is_free, names):
+            values: dict[str, Any] = self.tensors(self._shapes({**lengths, axis: 1}), dtype, dtype)
+            values |= rule.signature.floats
+            ours = {name: values[name] for name in mode.names}
+            with suppress(Exception):
+                found = composite.forward(mode.setting(forms_of(ours), (), sharded=False), ours)[0]
+                pairs = zip(found, self.example.call(values, training), strict=True)
+                if any(a.shape != b.shape or ((a - b).abs() > 1e-2).any() for a, b in pairs):
+                    unlike.append(axis)
+        return unlike
+
     def _compare_once(
         self, rule: Rule, training: bool | None, counter: str | None, shapes: Shapes, spread: float,
         nudge: float,
@@ -154,6 +183,7 @@ class Checks:
             found, state = composite.forward(mode.setting(forms_of(ours), (), sharded=False), ours)
         except Error as error:
             raise Untraceable(f"its rule does not take the same tensors: {error}") from None
+        found = [regrouped(each, self.regrouping) for each in found]
         for what, actual, expected, floor in self._pairs(found, wanted, ours, theirs, wrt, spread):
             _assert_close(what, actual, expected, floor)
         for name in before.keys() - {counter}:

@@ -1,12 +1,16 @@
 """A norm with a forward of its own, which is imported as a rule when it is first called."""
 
 import warnings
+from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -15,18 +19,26 @@ from bngraph.errors import ArrayError, OptionError, ShapeError
 from bngraph.frontends.traces import Untraceable
 from bngraph.graph.formulas import formula
 from bngraph.graph.node import Node
+from bngraph.schedule.setting import passes_of
 from bngraph.support.memo import remember
 from bngraph.torch import functional
 from bngraph.torch.activations import followed_by
+from bngraph.torch.composite import needed_again
 from bngraph.torch.dispatch import is_plainly_eager, run
 from bngraph.torch.example import Example
 from bngraph.torch.guards import is_quiet
+from bngraph.torch.import_checks import Checks, Regrouping, regrouped
 from bngraph.torch.importing import import_call
 from bngraph.torch.modes import Mode, mode_of
 from bngraph.torch.prepared import PLAIN_TENSORS
-from bngraph.torch.recognition import STOCK_NORMS, is_named_a_norm, names_in_forward
+from bngraph.torch.recognition import (
+    STOCK_NORMS,
+    is_named_a_norm,
+    names_in_forward,
+    outside_settings,
+)
 from bngraph.torch.subclassing import CONVERTED, Converted, Notes
-from bngraph.torch.twins import apart, attributes
+from bngraph.torch.twins import apart, attributes, contents
 
 _OURS = {getattr(nn.functional, name): getattr(functional, name) for name in STOCK_NORMS}
 
@@ -50,6 +62,10 @@ class _Plan:
     # The order in memory that the module gives its result, where that is not the input's.
     order: Sequence[int] = ()
     calls_stock_norms: bool = False
+    # Whether the module's callers are free to overwrite its input before the backward.
+    releases_input: bool = False
+    regrouping: Regrouping = ()
+    is_contiguous: bool = False
 
 
 class _Redirecting(TorchFunctionMode):
@@ -94,13 +110,42 @@ def _kind_of(value: Any, is_argument: bool) -> Any:
             raise TypeError
         lengths = tuple(min(n, 2) for n in value.shape) if is_argument else value.shape
         return lengths, value.dtype, value.device, is_argument and _memory_order(value)
-    if type(value) in (list, tuple):
-        return tuple(_kind_of(item, True) for item in value)
-    return float if type(value) is float and not is_argument else (type(value), value)
+    return float if type(value) is float and not is_argument else _snapshot(value)
 
 
-_plans: dict[Hashable, list[_Plan]] = {}
-_MOST_PLANS = 8
+def _snapshot(value: Any, depth: int = 4) -> Any:
+    """A setting as it is now, such as a configuration that may be edited later."""
+    kind = type(value)
+    if kind in _SCALARS or callable(value):
+        return kind, value
+    if isinstance(value, Tensor):
+        return _kind_of(value, True)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    if not depth:
+        return id(value)
+    if isinstance(value, list | tuple | set):
+        return tuple(_snapshot(item, depth - 1) for item in value)
+    held = value if isinstance(value, Mapping) else contents(value)
+    if held is None:
+        return kind, value
+    return kind, *((name, _snapshot(item, depth - 1)) for name, item in held.items())
+
+
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+_plans: dict[Hashable, deque[_Plan]] = {}
+_MOST_PLANS = 64
+# An import takes as long as thousands of calls, so one layer may cause only so many.
+_MOST_IMPORTS = 16
+_imports: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+_UNUSUAL = Notes(left="runs its own forward, as it met a tensor subclass or an opaque setting")
+_HOOKED = Notes(left="runs its own forward, as a module inside it has a hook")
+_RESTLESS = Notes(left="runs its own forward, as its settings keep changing")
+
+
+def _warn(layer: nn.Module, notes: Notes) -> None:
+    if notes.left and is_named_a_norm(layer):
+        warnings.warn(f"{type(layer).__name__} {notes.left}", ConversionWarning, stacklevel=3)
 
 
 def _plan_for(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Plan | None:
@@ -112,22 +157,27 @@ def _plan_for(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) 
             type(layer), *map(type, children), *kwargs,
             *(_kind_of(value, True) for value in (*args, *kwargs.values())),
             *((path, _kind_of(value, False)) for path, value in attributes(layer)),
+            *(_snapshot(v) for each in (layer, *children) for v in outside_settings(type(each))),
             *autocasts.items(),
         )  # fmt: skip
-        plans = _plans.get(key) or remember(_plans, key, [])
+        plans = _plans.get(key) or remember(_plans, key, deque(maxlen=_MOST_PLANS))
     except TypeError:
+        layer.__dict__[CONVERTED] = _UNUSUAL
         return None
     if not all(is_quiet(child, type(child)) for child in children):
+        layer.__dict__[CONVERTED] = _HOOKED
         return None
     plan = next((p for p in plans if all(get(layer) == value for get, value in p.constants)), None)
-    if plan is None and len(plans) < _MOST_PLANS:
-        plans.append(plan := apart(partial(_new_plan, layer, args, kwargs, autocasts)))
-        if plan.notes.left and is_named_a_norm(layer):
-            warnings.warn(
-                f"{type(layer).__name__} {plan.notes.left}", ConversionWarning, stacklevel=2
-            )
-    if plan:
-        layer.__dict__[CONVERTED] = plan.notes
+    if plan is None:
+        _imports[layer] = count = _imports.get(layer, 0) + 1
+        if count > _MOST_IMPORTS:
+            layer.__dict__[CONVERTED] = _RESTLESS
+            if count == _MOST_IMPORTS + 1:
+                _warn(layer, _RESTLESS)
+            return None
+        plans.appendleft(plan := apart(partial(_new_plan, layer, args, kwargs, autocasts)))
+        _warn(layer, plan.notes)
+    layer.__dict__[CONVERTED] = plan.notes
     return plan
 
 
@@ -154,7 +204,8 @@ def _new_plan(
         return _Plan(Notes(left=f"runs its own forward, as {cause}"), constants)
     mode, slots = mode_of(imported.rule, {}), {**example.tensors, **example.floats}
     symbols = {example.floats[name].place for name in mode.trace.floats}
-    order = _memory_order(outputs[0]) if outputs[0].shape == x.shape else ()
+    is_like_x = outputs[0].shape == x.shape and not imported.checks.regrouping
+    order = _memory_order(outputs[0]) if is_like_x else ()
     return _Plan(
         Notes(", ".join(formula(node, {}) for node in mode.trace.outputs.values())),
         [(attrgetter(path), value) for path, value in floats.items() if path not in symbols],
@@ -166,7 +217,24 @@ def _new_plan(
         imported.counter and attrgetter(str(slots[imported.counter].place)),
         [each.dtype for each in outputs],
         order if order and not x.permute(order).is_contiguous() else (),
+        releases_input=not _saves_input(example, imported.checks),
+        regrouping=imported.checks.regrouping,
+        is_contiguous=outputs[0].is_contiguous(),
     )
+
+
+def _saves_input(example: Example, checks: Checks) -> bool:
+    """In float32, where no cast makes a copy, and where the model's code must work too."""
+    tensors, saved = checks.tensors(checks.shapes, torch.float32, torch.float32), set()
+    for name, slot in example.tensors.items():
+        tensors[name].requires_grad_(slot.role in ("data", "param"))
+
+    def note(tensor: Tensor) -> None:
+        saved.add(tensor.untyped_storage().data_ptr())
+
+    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
+        example.call(tensors, None)
+    return tensors["x"].untyped_storage().data_ptr() in saved
 
 
 def _small_call(
@@ -183,22 +251,39 @@ def _small_call(
         return tensors["x"], example.call(tensors, None)
 
 
+def _will_save_input(mode: Mode, arguments: Sequence[Any]) -> bool:
+    wanted = torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments)
+    return wanted and _backward_reads_input(mode)
+
+
+@cache
+def _backward_reads_input(mode: Mode) -> bool:
+    passes = passes_of(mode.trace, frozenset())
+    return "x" in (*passes.saved, *needed_again(passes))
+
+
 def _run(
     layer: nn.Module, plan: _Plan, args: Sequence[Any], kwargs: Mapping[str, Any], then: Node | None
 ) -> Any:
     if plan.mode is None:
         return None
+    mode = followed_by(plan.mode, then)
     x, *others = (
         each(layer) if callable(each) else args[each] if type(each) is int else kwargs[each]
         for each in plan.sources
     )
     if plan.order:
         x = x.permute(plan.order).contiguous().permute([*map(plan.order.index, range(x.dim()))])
+    elif (plan.releases_input or x.is_inference()) and _will_save_input(mode, (x, *others)):
+        x = x.clone()
     counter = plan.counter(layer) if plan.counter else None
     try:
-        outputs = run(followed_by(plan.mode, then), (x, *others), (), None, counter)
+        outputs = run(mode, (x, *others), (), None, counter)
     except (ArrayError, OptionError, ShapeError):
         return None
+    if plan.regrouping:
+        y = regrouped(outputs[0], plan.regrouping)
+        outputs = [y.contiguous() if plan.is_contiguous else y]
     cast = [
         y if y.dtype is dtype else y.to(dtype)
         for y, dtype in zip(outputs, plan.dtypes, strict=True)

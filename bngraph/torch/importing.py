@@ -19,13 +19,15 @@ from bngraph.frontends.aten.extents import OpenAxis, Spans, atoms, new_spans
 from bngraph.frontends.aten.translation import Deferred, Spanned, Translated, node_of, translate
 from bngraph.frontends.traces import Untraceable
 from bngraph.graph.definition import Rule
-from bngraph.graph.node import Node, input_node, walk
+from bngraph.graph.node import Node, apply, input_node, size, walk
 from bngraph.graph.signature import Input, ResultForm
 from bngraph.torch.example import Example
-from bngraph.torch.import_checks import Checks
+from bngraph.torch.import_checks import Checks, Regrouping
+from bngraph.torch.recognition import names_in_forward, outside_settings
 from bngraph.torch.twins import apart
 
 NAME = "imported_norm"
+_UNSEEN = {"is_grad_enabled", "is_inference_mode_enabled", "print"}
 _SCALES = re.compile("weight|scale|gamma|gain|var|std")
 
 
@@ -76,6 +78,7 @@ def to_rule(module: nn.Module, /, *example: Any, **keywords: Any) -> Rule:
 
 def import_call(example: Example, modes: Sequence[bool | None]) -> Imported:
     """The most general rule that passes the checks: floats stay symbols, and 1s become axes."""
+    _refuse_unseen_calls(example.module)
     attempts = [
         (shapes, floats)
         for shapes in _shapes_to_try(example)
@@ -85,6 +88,14 @@ def import_call(example: Example, modes: Sequence[bool | None]) -> Imported:
         with suppress(Untraceable):
             return _Importer(example, shapes, floats, modes).imported()
     return _Importer(example, *attempts[-1], modes).imported()
+
+
+def _refuse_unseen_calls(module: nn.Module) -> None:
+    """A trace has no mark of these, and must not leave its stand-ins in a user's list."""
+    names = names_in_forward(module)
+    shares_a_list = any(isinstance(each, list) for each in outside_settings(type(module)))
+    if called := names & (_UNSEEN | {"append", "extend"} if shares_a_list else _UNSEEN):
+        raise Untraceable(f"it calls `{min(called)}`, which a rule would not do again")
 
 
 def _shapes_to_try(example: Example) -> Iterator[dict[str, list[int]]]:
@@ -143,14 +154,27 @@ class _Importer:
         }
         run = layout.longest_run(list(used.values()), roots, names)
         # `mean(2)` at rank 3 gives the same graph as `mean(-1)`, so other ranks are tried.
-        if run:
+        if run and not self._regrouping():
             with suppress(Untraceable):
                 return self._checked(used, read, run)
         return self._checked(used, read, ())
 
+    def _regrouping(self) -> Regrouping:
+        """A rule's result is shaped like `x`, but a converted layer can move or merge its axes."""
+        own, (output, *others) = list(map(atoms, self.spans["x"])), self.translated[0].outputs
+        spans = list(map(atoms, output.spans))
+        groups = [[own.index(d) for a in span for d in own if d[:1] == [a]] for span in spans]
+        is_whole = spans == [atoms(*(own[at] for at in group)) for group in groups]
+        has_all = len(atoms(*spans)) == len(atoms(*own))
+        is_needed = self.modes[0] is None and spans != own and not others
+        return groups if is_needed and is_whole and has_all else ()
+
     def _checked(self, used: dict[str, Spans], read: set[str], run: Sequence[OpenAxis]) -> Imported:
         names = layout.named_axes([*used.values(), *self.spans.values()], run, self.order)
-        checks, bodies = Checks(self.example, self.spans, run), self._bodies(names)
+        checks, bodies = (
+            Checks(self.example, self.spans, run, self._regrouping()),
+            self._bodies(names),
+        )
         dtypes = checks.result_dtypes(self.modes[0], list(used), bodies[0].requirements, names)
         for at, body in enumerate(bodies):
             pairs = zip(dtypes, body.forms, strict=False)
@@ -160,8 +184,17 @@ class _Importer:
         options |= {names[axis]: axis.length for axis in layout.given_sizes(list(used.values()))}
         inputs = [self._declared(name, spans, names) for name, spans in used.items()]
         rule = rule_from_source(rule_source(NAME, inputs, options, list(dict.fromkeys(bodies))))
-        for mode, body in zip(self.modes, bodies, strict=True):
+        for at, (mode, body) in enumerate(zip(self.modes, bodies, strict=True)):
             checks.compare(rule, mode, self.counter, body.requirements, names)
+            # A converted layer, which has no mode, is imported anew for a length of 1.
+            lone = (
+                [] if mode is None else checks.unlike_at_one(rule, mode, body.requirements, names)
+            )
+            if not set(lone).isdisjoint(run):
+                raise Untraceable("it branches on a length of 1")
+            longer = (apply("gt", size([names[axis]]), 1) for axis in lone)
+            bodies[at] = body._replace(requirements=(*body.requirements, *longer))
+        rule = rule_from_source(rule_source(NAME, inputs, options, list(dict.fromkeys(bodies))))
         return Imported(rule, self.counter, checks)
 
     def _declared(self, name: str, spans: Spans, names: Mapping[OpenAxis, str]) -> Input:
@@ -192,7 +225,9 @@ class _Importer:
             slot = self.example.tensors.get(name)
             if slot is None or slot.role != "state":
                 raise Untraceable(f"it overwrites {name}")
-            if not slot.value.is_floating_point() and updates[name] is input_node(name) + 1:
+            if updates[name] is node_of(self._input(name).term, names, made):
+                del updates[name]
+            elif not slot.value.is_floating_point() and updates[name] is input_node(name) + 1:
                 self.counter = name
                 del updates[name]
         first = self.spans["x"]

@@ -75,6 +75,12 @@ def _library(layer: nn.Module) -> Any:
     return nn.functional if defers_to_the_compiler(layer) else functional
 
 
+def _as_stock_reads(layer: nn.Module, input: Tensor) -> Tensor:
+    """PyTorch's layer and instance norms undo channels-last, and a model may `view` the result."""
+    is_image = CONVERTED in layer.__dict__ and type(input) is Tensor and input.dim() > 3
+    return input.contiguous() if is_image and not input.is_nested else input
+
+
 def _held(layer: nn.Module, name: str) -> Any:
     """`getattr` finds a module's tensors only after a failed look-up, which takes a microsecond."""
     held = layer._parameters if name in layer._parameters else layer._buffers
@@ -140,7 +146,7 @@ class InstanceNorm(Converted, _InstanceNorm):
         return leaf_call(self, input) if isinstance(input, Proxy) else super().forward(input)
 
     def _apply_instance_norm(self, input: Tensor) -> Any:
-        return _library(self).instance_norm(input, *self._arguments())
+        return _library(self).instance_norm(_as_stock_reads(self, input), *self._arguments())
 
     def _arguments(self) -> tuple[Any, ...]:
         tensors = self.running_mean, self.running_var, self.weight, self.bias
@@ -155,6 +161,7 @@ class InstanceNorm(Converted, _InstanceNorm):
         is_batch = x.dim() == self._get_no_batch_dim() + 1  # type: ignore[no-untyped-call]
         if not is_batch or x.shape[1] != self.num_features:
             return None
+        x = _as_stock_reads(self, x)
         return functional.try_instance_norm(x, *self._arguments(), activation)  # type: ignore[call-arg]
 
 
@@ -192,10 +199,11 @@ class LayerNorm(Converted, nn.LayerNorm):
         if isinstance(input, Proxy):
             return leaf_call(self, input)
         weight, bias = _held(self, "weight"), _held(self, "bias")
+        input = _as_stock_reads(self, input)
         return _library(self).layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
     def activated(self, x: Tensor, activation: Node) -> Tensor | None:
-        shape = self.normalized_shape
+        x, shape = _as_stock_reads(self, x), self.normalized_shape
         return functional.try_layer_norm(x, shape, self.weight, self.bias, self.eps, activation)
 
 

@@ -16,11 +16,12 @@ from bngraph.torch.guards import is_quiet, look_up
 from bngraph.torch.imported_layers import ImportedLayer
 from bngraph.torch.layers import BatchNorm, normalize
 from bngraph.torch.recording import ForwardRecording
-from bngraph.torch.steps import AttributeRead, RecordedStep, leaves
+from bngraph.torch.steps import AttributeRead, RecordedStep, is_constant, leaves
 from bngraph.torch.subclassing import Converted
 
 _ADDS = (operator.add, torch.add, "add")
 _ADDS_IN_PLACE = (operator.iadd, "add_")
+_MOVES = ("transpose", "permute", "movedim", "contiguous", "flatten", "squeeze", "unsqueeze")
 
 
 def is_fusable(layer: object) -> bool:
@@ -110,7 +111,10 @@ class Matcher:
                 return
             chain.append(place := user)
             user = self._extend(chain)
-        if user is None or user.args[:1] != (chain[-1],):
+        last = chain[-1]
+        while user and not added and _only_moves(user, last):
+            last, user = user, self._only_user(user)
+        if user is None or user.args[:1] != (last,):
             return
         module = self._module_called(user)
         callee = user.function if module is None else module
@@ -121,6 +125,17 @@ class Matcher:
                 self.recording.guard(step.function.path, is_quiet, type(called))
             self._slots[self._places[step]] = None
         self.fused[norm.function.path] = "add, " * bool(added) + name_of(callee)
+        if last is not chain[-1]:
+            # An activation can as well come before a transposition. Its own step is then idle.
+            end = chain[-1]
+            end.args, end.kwargs = (
+                (user.function, norm.function, *norm.args, *user.args[1:]),
+                user.kwargs,
+            )
+            end.function = norm_then
+            user.function, user.args, user.kwargs = _unchanged, (last,), {}
+            self._slots[self._places[norm]], self._slots[self._places[user]] = end, user
+            return
         # The activation's step becomes the fused one, so that its users need not change.
         user.args = (*(added or ()), user.function, norm.function, *norm.args, *user.args[1:])
         user.function = _norm_add_then if added else norm_then
@@ -145,6 +160,15 @@ class Matcher:
         )
         shared = any(layer in module.modules() for module in touched)
         return fresh and self._only_user(source) is norm and not shared
+
+
+def _only_moves(step: RecordedStep, value: RecordedStep) -> bool:
+    is_move = step.function in _MOVES and step.args[:1] == (value,)
+    return is_move and is_constant((*step.args[1:], *step.kwargs.values()))
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 def _residual(step: RecordedStep, normalized: RecordedStep) -> tuple[Any, Any] | None:

@@ -1,8 +1,10 @@
 """Tells from a module's class alone whether it may be a normalisation."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
-from types import FunctionType
+from logging import Logger
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -22,13 +24,20 @@ def owner_of_forward(module: nn.Module) -> type:
 
 def names_in_forward(module: nn.Module) -> frozenset[str]:
     written: Any = ORIGINALS.get(class_of(module), class_of(module))
-    return _names(written)
+    return _named(written)[0]
+
+
+def outside_settings(kind: type[nn.Module]) -> list[Any]:
+    """The present values of the class attributes and global variables that its forward names."""
+    written: Any = ORIGINALS.get(kind, kind)
+    return [scope.get(name) for scope, name in _named(written)[1]]
 
 
 @cache
-def _names(kind: type[nn.Module]) -> frozenset[str]:
-    """Those of the forward, and of the methods and functions that it calls."""
+def _named(kind: type[nn.Module]) -> tuple[frozenset[str], list[tuple[Mapping[str, Any], str]]]:
+    """In the forward, and in the methods and functions that it calls."""
     functions, names = [kind.forward], set[str]()
+    places: list[tuple[Mapping[str, Any], str]] = []
     for function in functions:
         codes = codes_in(function.__code__) if isinstance(function, FunctionType) else ()
         own = {name for code in codes for name in code.co_names}
@@ -40,7 +49,14 @@ def _names(kind: type[nn.Module]) -> frozenset[str]:
             f for f in helpers if f not in functions and not f.__module__.startswith("torch.")
         ]
         names |= own
-    return frozenset(names)
+        scopes = [scope, *(vars(each) for each in kind.__mro__ if each not in nn.Module.__mro__)]
+        places += [(s, name) for s in scopes for name in own if _is_setting(s.get(name, type))]
+    return frozenset(names), places
+
+
+def _is_setting(value: object) -> bool:
+    is_code = callable(value) or isinstance(value, ModuleType) or hasattr(value, "__get__")
+    return not (is_code or isinstance(value, Logger))
 
 
 def is_named_a_norm(module: nn.Module) -> bool:

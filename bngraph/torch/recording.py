@@ -37,7 +37,7 @@ from bngraph.torch.steps import (
     meaning_of,
     record,
 )
-from bngraph.torch.subclassing import ORIGINALS
+from bngraph.torch.subclassing import CONVERTED, ORIGINALS
 
 _PURE_BUILTINS = ("range", "len", "enumerate", "zip", "reversed", "getattr", "int", "float", "sum")
 _SIDE_EFFECTS = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT", "MATCH")
@@ -138,12 +138,32 @@ def _is_function(value: object) -> bool:
     return inspect.isfunction(value) or inspect.isbuiltin(value)
 
 
-def _ends_in_batch_norm(module: Any) -> bool:
+def _is_norm(module: Any) -> bool:
+    return isinstance(module, _BatchNorm) or CONVERTED in getattr(module, "__dict__", ())
+
+
+def _forward_of(module: nn.Module) -> Any:
     kind = ORIGINALS.get(type(module), type(module))
-    forward = inspect.getattr_static(kind, "forward")
-    if forward is not nn.Sequential.forward or kind.__call__ is not nn.Module.__call__:
+    is_usual = kind.__call__ is nn.Module.__call__ and module._compiled_call_impl is None
+    return inspect.getattr_static(kind, "forward") if is_usual else None
+
+
+def _ends_in_a_norm(module: Any, training: bool) -> bool:
+    """A sequence, or a wrapper of plain layers such as a convolution and its norm."""
+    if _is_norm(module) or not is_quiet(module, type(module)):
         return False
-    return any(isinstance(last, _BatchNorm) or _ends_in_batch_norm(last) for last in [*module][-1:])
+    forward, children = _forward_of(module), list(module.children())
+    if forward is nn.Sequential.forward:
+        return any(_is_norm(last) or _ends_in_a_norm(last, training) for last in [*module][-1:])
+    if not any(map(_is_norm, children)) or any(each._modules for each in children):
+        return False
+    try:
+        recording = ForwardRecording(module, forward, training)
+    except Exception:
+        return False
+    callee = getattr(recording.returned, "function", None)
+    ends = isinstance(callee, AttributeRead) and _is_norm(look_up(module, callee.path))
+    return ends and recording.arity == 1
 
 
 class _Module(StepStandIn):
@@ -156,11 +176,13 @@ class _Module(StepStandIn):
         return self.__recording.read(self.__path, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or not _ends_in_batch_norm(self.__real):
+        if kwargs or len(args) != 1 or not _ends_in_a_norm(self.__real, self.__recording.training):
             return super().__call__(*args, **kwargs)
         # Its last layer may fuse with what follows it here.
         self.__recording.guard(self.__path, is_quiet, type(self.__real))
         (value,) = args
+        if (forward := _forward_of(self.__real)) is not nn.Sequential.forward:
+            return self.__recording.rebound(forward)(self, value)
         for child in self:
             value = child(value)
         return value

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
+from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -46,13 +48,23 @@ def twin(module: nn.Module, values: Mapping[str, Any], prefix: str = "") -> nn.M
     return copy
 
 
+def contents(value: Any) -> Any:
+    """What a forward could write into: a container, or a plain object's attributes."""
+    if isinstance(value, list | dict | set):
+        return value
+    is_plain = not (callable(value) or isinstance(value, Tensor | Enum | ModuleType))
+    return getattr(value, "__dict__", None) if is_plain else None
+
+
 def changed_attribute(before: Mapping[str, Any], module: nn.Module) -> str | None:
     """One that a forward has set, which a rule would not do again."""
     for path, value in attributes(module):
         old = before.get(path, before)
-        if value is not old and (
-            isinstance(value, Tensor) or isinstance(old, Tensor) or value != old
-        ):
+        if value is old:
+            continue
+        if isinstance(value, Tensor) or isinstance(old, Tensor):
+            return path
+        if value != old if contents(value) is None else contents(value) != contents(old):
             return path
     return None
 

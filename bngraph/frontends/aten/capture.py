@@ -66,6 +66,11 @@ def _users_site(frames: Any) -> Site | None:
     return None
 
 
+def _writes(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+
 class _Noting(TorchFunctionMode):
     """Marks what has no gradient, each operator's line, and the guards that are PyTorch's own."""
 
@@ -74,13 +79,22 @@ class _Noting(TorchFunctionMode):
         self.tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
         self.guards = torch._guards.detect_fake_mode().shape_env.guards  # type: ignore[union-attr]
         self.internal = set(range(len(self.guards)))
+        # Each detached copy with its source, which a write to the copy must reach.
+        self.detached: list[tuple[Tensor, Tensor]] = []
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = len(self.guards)
-        result = _OPENED.get(function, function)(*args, **(kwargs or {}))
+        opened = _OPENED.get(function, function)
+        result = opened(*args, **(kwargs or {}))
+        if opened is torch.detach_copy:
+            self.detached.append((result, args[0]))
+        elif args and result is args[0] and _writes(function):
+            for source in (source for copy, source in self.detached if copy is result):
+                source.copy_(result)
         if not torch.is_grad_enabled() and not any(result is each for each in args):
             result = torch.utils._pytree.tree_map_only(Tensor, torch.detach_copy, result)
-        self.internal.update(range(before, len(self.guards)))
+        if function is not torch._assert:
+            self.internal.update(range(before, len(self.guards)))
         site = _users_site(traceback.walk_stack(inspect.currentframe()))
         for node in reversed(self.tracer.graph.nodes):
             if "site" in node.meta:
@@ -115,6 +129,8 @@ def capture(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Captured
         cause = str(error).strip().partition("\n")[0][:160]
         if "data-dependent" in cause:
             cause = "it branches on a tensor's values"
+        elif any("dropout" in each.name for each in traceback.extract_tb(error.__traceback__)):
+            cause = "it uses dropout"
         elif "custom_function" in cause or "autograd.Function" in cause:
             cause = "it calls a torch.autograd.Function, whose backward is its own"
         else:

@@ -110,16 +110,17 @@ def _call(node: fx.Node, name: str, args: Any, options: dict[str, Any]) -> Any:
     if (kind := name.removesuffix("_like").removeprefix("new_")) in (*_FILLS, "full"):
         spans = x.spans if name.endswith("_like") else new_spans(_shape(node))
         return Spanned(_elementwise(lambda n: n, [_FILLS.get(kind, args[-1])], {}).term, spans)
+    if name in ("max", "min") and len(args) == 1:
+        # Unlike the one along a dimension, it shares the gradient among ties.
+        return _reduction(node, f"a{name}", args, options)
     if name in (*REDUCING, *NORMALISING, "var_mean", "std_mean"):
         return _reduction(node, name, args, options)
     if name == "mul" and (product := _product_of_sizes(args)):
         return product
     if name == "floordiv":
-        sizes: list[Any] = [
-            _hint(each.meta["val"]) if isinstance(each, fx.Node) else each for each in node.args
-        ]
-        rounding = {"rounding_mode": "floor"} if sizes[0] % sizes[1] else {}
-        return _elementwise(ELEMENTWISE["div"], args, rounding)
+        # The half keeps a rounded quotient of whole numbers from falling short.
+        half = 0.5 * isinstance(node.meta["val"], torch.SymInt)
+        return _elementwise(lambda a, b: apply("floor", (a + half) / b), args, {})
     if name not in ELEMENTWISE:
         raise Untraceable(f"it uses `{name}`, which a rule cannot express")
     return _elementwise(ELEMENTWISE[name], args, options)
@@ -157,9 +158,11 @@ def _rearranged(node: Any, name: str, args: Any) -> Spans | None:
             first, second = args[1:] or (0, -1)
             order[first], order[second] = order[second], order[first]
         return [args[0].spans[at] for at in order]
-    if name == "expand":
+    if name in ("expand", "repeat"):
         wider = new_spans(_shape(node))
         own = [[]] * (len(wider) - len(args[0].spans)) + args[0].spans
+        if name == "repeat" and any(span and n != 1 for span, n in zip(own, args[1], strict=True)):
+            return None
         return [span or new for span, new in zip(own, wider, strict=True)]
     return None
 
