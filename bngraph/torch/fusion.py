@@ -23,6 +23,17 @@ class FusedForward(NamedTuple):
     arity: int
     guards: tuple[Guard, ...]
     function: Callable[..., Any]
+    signature: inspect.Signature
+
+    def required(self, /, *args: Any, **kwargs: Any) -> list[Any] | None:
+        """The arguments that were recorded, if all the others have their defaults."""
+        try:
+            _, *given = self.signature.bind(*args, **kwargs).arguments.items()
+        except TypeError:
+            return None
+        defaults = {name: each.default for name, each in self.signature.parameters.items()}
+        changed = [(name, value) for name, value in given if value is not defaults[name]]
+        return [value for _, value in changed] if len(changed) == self.arity else None
 
     def holds(self, module: nn.Module) -> bool:
         return all(test(look_up(module, path), expected) for path, test, expected in self.guards)
@@ -67,10 +78,11 @@ def _intercept(kind: type[Fused], name: str) -> None:
         if not is_plainly_eager():
             return written(self, *args, **kwargs)
         forwards = self._fused_forwards
-        if name == "forward" and not kwargs and all(type(each) is Tensor for each in args):
-            for fused in forwards.recorded:
-                if fused.arity == len(args) and fused.holds(self):
-                    return fused.function(self, *args)
+        for fused in forwards.recorded if name == "forward" else ():
+            is_bare = not kwargs and len(args) == fused.arity
+            given = args if is_bare else fused.required(self, *args, **kwargs)
+            if given is not None and all(type(a) is Tensor for a in given) and fused.holds(self):
+                return fused.function(self, *given)
         return forwards.rewritten.get(name, written)(self, *args, **kwargs)
 
     setattr(kind, name, method)
@@ -132,7 +144,10 @@ def _record(module: nn.Module, forward: Any, forwards: _Forwards) -> None:
         matcher = Matcher(recording)
         if matcher.fused:
             function = as_function(matcher.steps, recording.returned)
-            forwards.recorded.append(FusedForward(recording.arity, recording.guards, function))
+            signature = inspect.signature(forward, follow_wrapped=False)
+            forwards.recorded.append(
+                FusedForward(recording.arity, recording.guards, function, signature)
+            )
             forwards.fused |= matcher.fused
         if not any(guard.path[-1:] == ("training",) for guard in recording.guards):
             break

@@ -249,3 +249,20 @@ def test_features_made_in_inference_mode_can_be_trained_on():
         x = rand(3, 6)
     layers = pair(OwnNorm(lambda self, x: F.normalize(x, dim=-1) * self.weight))
     assert_close(*(torch.autograd.grad(layer(x).sum(), layer.weight) for layer in layers))
+
+
+class Conditioned(ChannelNorm):
+    def forward(self, x, shift=None, *, flip=False):
+        y = self.norm(x.transpose(1, 2)).transpose(1, 2)
+        return F.silu(y if shift is None else y + shift) * (-1 if flip else 1)
+
+
+def test_arguments_that_have_their_defaults_do_not_undo_a_fusion():
+    (stock, ours), x = pair(Conditioned(), fuse=True), rand(3, 4, 5)
+    usual = [((x, None), {}), ((), {"flip": False, "x": x})]
+    for at, (args, kwargs) in enumerate([*usual, ((x, x), {}), ((x,), {"flip": True})]):
+        y = ours(*args, **kwargs)
+        assert_close(y, stock(*args, **kwargs))
+        assert ("SiluBackward0" in backward_nodes(y)) == (at >= len(usual))
+    with pytest.raises(TypeError, match="forward"):
+        ours(x, scale=2)
