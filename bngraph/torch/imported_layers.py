@@ -10,7 +10,6 @@ from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -23,6 +22,7 @@ from bngraph.schedule.setting import passes_of
 from bngraph.support.memo import remember
 from bngraph.torch import functional
 from bngraph.torch.activations import followed_by
+from bngraph.torch.call_kinds import kind_of_call, memory_order
 from bngraph.torch.composite import needed_again
 from bngraph.torch.dispatch import is_plainly_eager, run
 from bngraph.torch.example import Example
@@ -30,15 +30,13 @@ from bngraph.torch.guards import is_quiet
 from bngraph.torch.import_checks import Checks, Regrouping, regrouped
 from bngraph.torch.importing import import_call
 from bngraph.torch.modes import Mode, mode_of
-from bngraph.torch.prepared import PLAIN_TENSORS
 from bngraph.torch.recognition import (
     STOCK_NORMS,
     is_named_a_norm,
     names_in_forward,
-    outside_settings,
 )
 from bngraph.torch.subclassing import CONVERTED, Converted, Notes
-from bngraph.torch.twins import apart, attributes, contents
+from bngraph.torch.twins import apart, attributes
 
 _OURS = {getattr(nn.functional, name): getattr(functional, name) for name in STOCK_NORMS}
 
@@ -98,41 +96,6 @@ class ImportedLayer(Converted):
         return _run(self, plan, (x,), {}, activation) if plan and len(plan.dtypes) == 1 else None
 
 
-def _memory_order(tensor: Tensor) -> tuple[int, ...]:
-    strides = tensor.stride()
-    return tuple(sorted(range(len(strides)), key=lambda at: -strides[at]))
-
-
-def _kind_of(value: Any, is_argument: bool) -> Any:
-    """All that may change the rule. An attribute that is a float is looked at later."""
-    if isinstance(value, Tensor):
-        if type(value) not in PLAIN_TENSORS or value.is_nested or value.layout is not torch.strided:
-            raise TypeError
-        lengths = tuple(min(n, 2) for n in value.shape) if is_argument else value.shape
-        return lengths, value.dtype, value.device, is_argument and _memory_order(value)
-    return float if type(value) is float and not is_argument else _snapshot(value)
-
-
-def _snapshot(value: Any, depth: int = 4) -> Any:
-    """A setting as it is now, such as a configuration that may be edited later."""
-    kind = type(value)
-    if kind in _SCALARS or callable(value):
-        return kind, value
-    if isinstance(value, Tensor):
-        return _kind_of(value, True)
-    if isinstance(value, np.ndarray):
-        return value.shape, value.tobytes()
-    if not depth:
-        return id(value)
-    if isinstance(value, list | tuple | set):
-        return tuple(_snapshot(item, depth - 1) for item in value)
-    held = value if isinstance(value, Mapping) else contents(value)
-    if held is None:
-        return kind, value
-    return kind, *((name, _snapshot(item, depth - 1)) for name, item in held.items())
-
-
-_SCALARS = frozenset((bool, int, float, str, type(None)))
 _plans: dict[Hashable, deque[_Plan]] = {}
 _MOST_PLANS = 64
 # An import takes as long as thousands of calls, so one layer may cause only so many.
@@ -153,13 +116,7 @@ def _plan_for(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     children = [each for each in layer.modules() if each is not layer] if layer._modules else []
     autocasts = _autocasts() if torch._C._is_any_autocast_enabled() else {}
     try:
-        key: Any = (
-            type(layer), *map(type, children), *kwargs,
-            *(_kind_of(value, True) for value in (*args, *kwargs.values())),
-            *((path, _kind_of(value, False)) for path, value in attributes(layer)),
-            *(_snapshot(v) for each in (layer, *children) for v in outside_settings(type(each))),
-            *autocasts.items(),
-        )  # fmt: skip
+        key = kind_of_call(layer, children, args, kwargs), *autocasts.items()
         plans = _plans.get(key) or remember(_plans, key, deque(maxlen=_MOST_PLANS))
     except TypeError:
         layer.__dict__[CONVERTED] = _UNUSUAL
@@ -205,7 +162,7 @@ def _new_plan(
     mode, slots = mode_of(imported.rule, {}), {**example.tensors, **example.floats}
     symbols = {example.floats[name].place for name in mode.trace.floats}
     is_like_x = outputs[0].shape == x.shape and not imported.checks.regrouping
-    order = _memory_order(outputs[0]) if is_like_x else ()
+    order = memory_order(outputs[0]) if is_like_x else ()
     return _Plan(
         Notes(", ".join(formula(node, {}) for node in mode.trace.outputs.values())),
         [(attrgetter(path), value) for path, value in floats.items() if path not in symbols],
@@ -232,7 +189,8 @@ def _saves_input(example: Example, checks: Checks) -> bool:
     def note(tensor: Tensor) -> None:
         saved.add(tensor.untyped_storage().data_ptr())
 
-    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
+    hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept)
+    with suppress(Exception, Untraceable), hooks:
         example.call(tensors, None)
     return tensors["x"].untyped_storage().data_ptr() in saved
 
@@ -244,7 +202,7 @@ def _small_call(
     tensors = {}
     for name, slot in example.tensors.items():
         like = {"dtype": slot.value.dtype, "device": slot.value.device}
-        empty = torch.empty_permuted(shapes[name], _memory_order(slot.value), **like)
+        empty = torch.empty_permuted(shapes[name], memory_order(slot.value), **like)
         tensors[name] = empty.fill_(1)
     device = tensors["x"].device.type
     with torch.autocast(device, autocasts.get(device), device in autocasts):
@@ -278,7 +236,7 @@ def _run(
         x = x.clone()
     counter = plan.counter(layer) if plan.counter else None
     try:
-        outputs = run(mode, (x, *others), (), None, counter)
+        outputs = run(mode, (x, *others), (), None, counter, optional=True)
     except (ArrayError, OptionError, ShapeError):
         return None
     if plan.regrouping:

@@ -73,3 +73,12 @@ def test_the_output_of_a_rule_may_still_be_changed_in_place():
     x, layer = rand(3, 4, 5).requires_grad_(), bt.module(rules.batch_norm_add_relu, c=4).double()
     (doubled,) = torch.autograd.grad(layer(x, x.cos()).mul_(2).sum(), x)
     assert_close(doubled, 2 * torch.autograd.grad(layer(x, x.cos()).sum(), x)[0])
+
+
+def test_an_imported_norm_keeps_no_mask_for_its_relu():
+    frozen = pytest.importorskip("torchvision.ops").FrozenBatchNorm2d(3)
+    model = nn.Sequential(frozen, nn.ReLU(), nn.Conv2d(3, 2, 1))
+    x, statistics = rand(5, 3, 20, 21), 4 * 3 * 8
+    stock, ours = pair(model, fuse=True)
+    assert_same_steps(stock, ours, x)
+    assert kept_bytes(ours, x) <= kept_bytes(stock, x) + statistics
