@@ -31,10 +31,10 @@ _MIXES = [
 ]
 Shapes = dict[str, list[int]]
 # For each dimension of a module's result, those of its input that it spans. Mostly empty.
-Regrouping = Sequence[Sequence[int]]
+DimensionGroups = Sequence[Sequence[int]]
 
 
-def regrouped(y: Tensor, regrouping: Regrouping) -> Tensor:
+def regrouped(y: Tensor, regrouping: DimensionGroups) -> Tensor:
     if not regrouping:
         return y
     order = [at for group in regrouping for at in group]
@@ -47,7 +47,7 @@ class Checks:
 
     def __init__(
         self, example: Example, spans: Mapping[str, Spans], run: Sequence[OpenAxis],
-        regrouping: Regrouping,
+        regrouping: DimensionGroups,
     ) -> None:  # fmt: skip
         self.example, self.spans, self.run, self.regrouping = example, spans, run, regrouping
         self.random = torch.Generator().manual_seed(0)

@@ -27,7 +27,7 @@ from bngraph.torch.composite import needed_again
 from bngraph.torch.dispatch import is_plainly_eager, run
 from bngraph.torch.example import Example
 from bngraph.torch.guards import is_quiet
-from bngraph.torch.import_checks import Checks, Regrouping, regrouped
+from bngraph.torch.import_checks import Checks, DimensionGroups, regrouped
 from bngraph.torch.importing import import_call
 from bngraph.torch.modes import Mode, mode_of
 from bngraph.torch.recognition import (
@@ -62,7 +62,7 @@ class _Plan:
     calls_stock_norms: bool = False
     # Whether the module's callers are free to overwrite its input before the backward.
     releases_input: bool = False
-    regrouping: Regrouping = ()
+    regrouping: DimensionGroups = ()
     is_contiguous: bool = False
 
 

@@ -22,7 +22,7 @@ from bngraph.graph.definition import Rule
 from bngraph.graph.node import Node, apply, input_node, size, walk
 from bngraph.graph.signature import Input, ResultForm
 from bngraph.torch.example import Example
-from bngraph.torch.import_checks import Checks, Regrouping
+from bngraph.torch.import_checks import Checks, DimensionGroups
 from bngraph.torch.recognition import names_in_forward, outside_settings
 from bngraph.torch.twins import apart
 
@@ -159,7 +159,7 @@ class _Importer:
                 return self._checked(used, read, run)
         return self._checked(used, read, ())
 
-    def _regrouping(self) -> Regrouping:
+    def _regrouping(self) -> DimensionGroups:
         """A rule's result is shaped like `x`, but a converted layer can move or merge its axes."""
         own, (output, *others) = list(map(atoms, self.spans["x"])), self.translated[0].outputs
         spans = list(map(atoms, output.spans))
