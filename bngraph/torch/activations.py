@@ -50,8 +50,9 @@ def activation_of(
             return None
         if type(callee) is nn.ReLU:
             return _RELU
-        settings = tuple(pair for pair in attributes(callee) if pair[0] != "training")
-        if not all(is_constant(value) or inspect.isroutine(value) for _, value in settings):
+        settings = tuple((n, _parts(v)) for n, v in attributes(callee) if n != "training")
+        parts = (part for _, each in settings for part in each)
+        if not all(is_constant(part) or inspect.isroutine(part) for part in parts):
             return None
         key: Any = type(callee), settings
     elif (isinstance(callee, str) or inspect.isroutine(callee)) and is_constant(
@@ -64,6 +65,12 @@ def activation_of(
     if key not in _known:
         remember(_known, key, (apart(partial(_read, callee, args, kwargs)),))
     return _known[key][0]
+
+
+def _parts(setting: Any) -> tuple[Any, ...]:
+    if type(setting) is partial:
+        return setting.func, setting.args, tuple(setting.keywords.items())
+    return (setting,)
 
 
 def _read(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node | None:
@@ -92,7 +99,12 @@ def _is_self_contained(code: Any) -> bool:
         return True
     if not inspect.isfunction(code) or "print" in code.__code__.co_names:
         return False
-    return not any(isinstance(each, list | dict | set | torch.Tensor) for each in reached([code]))
+    found = reached([code])
+    # `F.silu` names a global `silu` too, and if that is a module its empty tables are no state.
+    tables = [v for each in found if isinstance(each, nn.Module) for v in vars(each).values()]
+    idle = {id(each) for each in tables if isinstance(each, dict | set) and not each}
+    kept = (each for each in found if id(each) not in idle)
+    return not any(isinstance(each, list | dict | set | torch.Tensor) for each in kept)
 
 
 def _elementwise_graph(function: Callable[[torch.Tensor], Any]) -> Node:

@@ -125,7 +125,7 @@ def _rewrite(module: nn.Module, kind: type, forwards: _Forwards) -> None:
         for norm, source in found.pairs if found else ():
             root, _, path = source.partition(".")
             with suppress(AttributeError, KeyError):
-                owner = module if root == "self" else method.__globals__[root]
+                owner = module if root == "self" else inspect.unwrap(method).__globals__[root]
                 callee = attrgetter(path)(owner) if path else owner
                 if found and type(callee) is not nn.Identity and activation_of(callee):
                     forwards.rewritten[name] = found.function

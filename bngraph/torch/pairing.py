@@ -8,7 +8,7 @@ import ast
 import copy
 import inspect
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, update_wrapper
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -108,9 +108,32 @@ def _essence(code: CodeType) -> list[object]:
     ]
 
 
+def _decorated_like(wrapper: Any, inner: Paired) -> Paired | None:
+    """A copy of a decorator's wrapper, which calls the rewritten function."""
+    written, cells = wrapper.__wrapped__, wrapper.__closure__ or ()
+    holds = [_holds(cell, written) for cell in cells]
+    if not any(holds):
+        return None
+    own = CellType(update_wrapper(inner.function, written))
+    closure = tuple(own if is_it else cell for cell, is_it in zip(cells, holds, strict=True))
+    new = FunctionType(wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, closure)
+    new.__kwdefaults__ = wrapper.__kwdefaults__
+    return Paired(new, inner.pairs)
+
+
+def _holds(cell: CellType, value: object) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:
+        return False
+
+
 @cache
 def paired(function: Any, norms: frozenset[str], helper: Callable[..., Any]) -> Paired | None:
     """`function`, with each pair as `helper(act, norm, x, ...)`. `None` if it has none."""
+    if isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
+        inner = paired(function.__wrapped__, norms, helper)
+        return inner and _decorated_like(function, inner)
     code = getattr(function, "__code__", None)
     if not isinstance(function, FunctionType) or code is None or norms.isdisjoint(code.co_names):
         return None

@@ -1,5 +1,6 @@
 """Norms and their neighbours, written in the odd ways that people write them."""
 
+import functools
 import sys
 from types import SimpleNamespace
 
@@ -266,3 +267,32 @@ def test_arguments_that_have_their_defaults_do_not_undo_a_fusion():
         assert ("SiluBackward0" in backward_nodes(y)) == (at >= len(usual))
     with pytest.raises(TypeError, match="forward"):
         ours(x, scale=2)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu_pytorch_tanh"])
+def test_the_activations_of_transformers_are_fused(name):
+    activation = pytest.importorskip("transformers.activations").ACT2FN[name]
+    (stock, ours), x = pair(NormThen(activation), fuse=True), rand(3, 5)
+    assert_same_steps(stock, ours, x)
+    assert ours(x).grad_fn.name() == "BngraphBackward"
+
+
+def doubling(forward):
+    @functools.wraps(forward)
+    def wrapper(*args, **kwargs):
+        return 2 * forward(*args, **kwargs)
+
+    return wrapper
+
+
+class Decorated(NormThen):
+    @doubling
+    @doubling
+    def forward(self, x):
+        return F.silu(self.norm(x))
+
+
+def test_a_decorated_forward_is_fused_and_keeps_its_decorators():
+    (stock, ours), x = pair(Decorated(None), fuse=True), rand(3, 5)
+    assert_same_steps(stock, ours, x)
+    assert "SiluBackward0" not in backward_nodes(ours(x))
