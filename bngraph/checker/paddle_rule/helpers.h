@@ -192,3 +192,4 @@ class GroupNormDecompHelper {
   int64_t groups_, rank_, channel_;
 };
 }  // namespace rules::pir
+#include "../../targets/paddle/helpers/stand_ins.h"

@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from bngraph.codegen.names import ascii_identifier, camel_case
+from bngraph.codegen.names import ascii_identifier, camel_case, identifiers_in
 from bngraph.errors import OptionError
 from bngraph.graph.definition import Rule
 from bngraph.targets.layer import MARK
@@ -13,6 +13,7 @@ from bngraph.targets.paddle.body import PRINTERS
 from bngraph.targets.paddle.catalogue import listed_for
 from bngraph.targets.paddle.decomposition import Decomposition
 from bngraph.targets.paddle.grad import GradRule
+from bngraph.targets.paddle.helpers import HEADERS, header_lines, helper_names
 from bngraph.targets.paddle.note import note_lines
 from bngraph.targets.paddle.schema.builtin import builtin_entry, rule_for
 from bngraph.targets.paddle.schema.entry import (
@@ -35,30 +36,40 @@ def emit_paddle(
     bind: Mapping[str, str],
 ) -> dict[str, str]:
     api, options = split_api(options)
-    entry = known_entry(rule) if signature is None else read_signature(signature, rule)
-    if api is None and (listed := listed_for(rule)) and listed.apis:
-        api = listed.apis[0]
+    listed = listed_for(rule)
+    if signature is not None:
+        entry: Entry | None = read_signature(signature, rule)
+    else:
+        entry = listed.entry if listed else builtin_entry(rule)
+    api = api or (listed.apis[0] if listed and listed.apis else "pir")
     operator = operator_for(rule, options, entry, bind)
     name, forward = operator.entry.name, operator.entry.forward
-    stem, grad = name.removesuffix("_grad"), GradRule(operator, api or "pir")
+    stem, grad = name.removesuffix("_grad"), GradRule(operator, api)
     rule_name = ascii_identifier(operator.layer.rule.name)
     origin = f"{MARK} from the rule {rule_name}{', for paddle::prim' * (api == 'prim')}."
+    include = f'#include "{HEADERS[api]}"'
+
+    def source(lines: list[str]) -> list[str]:
+        has_helpers = identifiers_in("\n".join(lines)).intersection(helper_names(api))
+        return [f"// {origin}", *[include, ""] * bool(has_helpers), *lines]
+
     files = {
-        f"{name}.h": [f"// {origin}", *grad.lines()],
+        f"{name}.h": source(grad.lines()),
         f"{stem}_backward.yaml": [f"# {origin}", *operator.entry.lines()],
     }
     if entry is None and forward:
-        files[f"{stem}_decomp.h"] = [
-            f"// {origin}",
-            *Decomposition(operator, forward, api or "pir").lines(),
-        ]
+        files[f"{stem}_decomp.h"] = source(Decomposition(operator, forward, api).lines())
         files[f"{stem}_ops.yaml"] = [f"# {origin}", *_forward_entry(operator, forward)]
-    files[f"{stem}_paddle.md"] = note_lines(operator, api or "pir", entry is None, grad.caveats())
+    if has_header := any(include in lines for lines in files.values()):
+        files[HEADERS[api]] = header_lines(api)
+    note = note_lines(operator, api, entry is None, has_header, grad.caveats())
+    files[f"{stem}_paddle.md"] = note
     return {file: "\n".join(lines) + "\n" for file, lines in files.items()}
 
 
 def known_entry(rule: Rule) -> Entry | None:
-    return listed.entry if (listed := listed_for(rule)) else builtin_entry(rule)
+    """The entry that a rule is checked by."""
+    return listed.checked_entry if (listed := listed_for(rule)) else builtin_entry(rule)
 
 
 def split_api(options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:

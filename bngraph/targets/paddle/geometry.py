@@ -39,6 +39,13 @@ class CppGeometry:
         self._vectors = Definitions()
         # The vectors that one loop fills: each one's declaration, test and statement.
         self._filled: dict[str, tuple[str, str, str]] = {}
+        # The variable that holds a `FrameHelper`.
+        self.helper = namer.fresh("frame")
+
+    def model(self, axes: Axes) -> str | None:
+        """A tensor that has the frame's dimensions, if `axes` are all of them."""
+        is_whole = axes and axes == set(self.frame.order) and not self._edits
+        return self.positions.reference.name if is_whole else None
 
     def _read_first_input(self) -> None:
         positions, reference = self.positions, self.positions.reference.name
@@ -124,8 +131,14 @@ class CppGeometry:
     def ordered_dimensions(self, axes: tuple[str, ...]) -> str:
         if axes in self._lists:
             return self._lists[axes]
+        listed = self.positions.listed
+        if listed and axes == (listed,):
+            return self.positions.start(listed)
         name = self._lists[axes] = self._fresh("{}_axes", axes)
-        if self._are_fixed(axes) and (len(axes) == 1 or not self.positions.is_movable):
+        if listed and axes == self.frame.sorted(axes):
+            left_out = "{}" if listed in axes else self.positions.start(listed)
+            self._vectors[name] = [f"const auto {name} = OtherAxes(rank, {left_out});"]
+        elif self._are_fixed(axes) and (len(axes) == 1 or not self.positions.is_movable):
             starts = _braced(map(self.positions.start, axes))
             self._vectors[name] = [f"const {_LONGS} {name} = {starts};"]
         elif axes == self.frame.sorted(axes):
@@ -143,7 +156,10 @@ class CppGeometry:
         if axes not in self._shapes:
             own = self.frame.sorted(axes)
             name = self._shapes[axes] = self._fresh("per_{}", own)
-            if self._are_fixed(own):
+            if self.positions.listed:
+                others = self.dimensions(frozenset(self.frame.order) - axes)
+                self._vectors[name] = [f"const auto {name} = WithOnesAt(dims, {others});"]
+            elif self._are_fixed(own):
                 copies = [f"{name}[{i}] = dims[{i}];" for i in map(self.positions.start, own)]
                 self._vectors[name] = [f"{_LONGS} {name}(rank, 1);", *copies]
             else:
@@ -152,13 +168,11 @@ class CppGeometry:
         return self._shapes[axes]
 
     def along(self, axis: str, convert: Callable[[str], str]) -> str:
-        """A function that makes a vector broadcast along one axis, even one of dynamic extent."""
+        """A function that makes a vector broadcast along one axis."""
         name = self._namer[f"along {axis.removeprefix('*')}"]
         self._vectors[name] = [
             f"auto {name} = [&](const Tensor& t) {{",
-            f"  {_LONGS} shape(rank, 1);",
-            f"  shape[{self.positions.start(axis)}] = -1;",
-            f"  return reshape<T>({convert('t')}, shape);",
+            f"  return AlongAxis<T>({convert('t')}, {self.positions.start(axis)}, rank);",
             "};",
         ]
         return name
@@ -169,12 +183,14 @@ class CppGeometry:
     def definitions(self) -> Definitions:
         """Call this last."""
         dims = f"{_LONGS} dims = {self.positions.reference.name}.shape();"
+        source = "dims, extent" if self._edits else self.positions.reference.name
         return {
             **self.positions.definitions,
             "dims": [dims, *self._edits] if self._edits else [f"const {dims}"],
             " ".join(self._filled): self._filling_loop(),
             **self._vectors,
             "extent": self._extent_function(),
+            self.helper: [f"const FrameHelper<T> {self.helper}({source});"],
         }
 
     def _filling_loop(self) -> list[str]:
@@ -193,10 +209,7 @@ class CppGeometry:
     def _extent_function(self) -> list[str]:
         head = "auto extent = [&](int64_t i) {"
         last = f"return {_length(self.positions.reference.name, 'i' + ''.join(self._shifts))};"
-        if not self._extents and len(one_line := f"{head} {last} }};") <= TEXT_WIDTH + 1:
-            return [one_line]
-        known = "if (dims[i] >= 0) return full<T>({1}, dims[i], DataType::INT64);"
-        return [head, *indented([*[known] * bool(self._edits), *self._extents, last]), "};"]
+        return [head, *indented([*self._extents, last]), "};"]
 
 
 def _length(tensor: str, index: str) -> str:

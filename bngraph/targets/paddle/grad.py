@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from bngraph.codegen.blocks import Block, Branch, Statement
 from bngraph.codegen.names import ascii_identifier, ascii_text, listing, paragraph
 from bngraph.codegen.printing import formula_lines, formulas_by_mode
-from bngraph.codegen.program import filled, variable, variable_name
+from bngraph.codegen.program import filled, filling, variable, variable_name
 from bngraph.errors import OptionError
 from bngraph.graph.node import Node, walk
 from bngraph.targets.paddle.body import CppBody
-from bngraph.targets.paddle.plan import CppPlan, make_plan
+from bngraph.targets.paddle.plan import CppPlan, make_plans
 from bngraph.targets.paddle.positions import Holder
 from bngraph.targets.paddle.schema.entry import Parameter
 from bngraph.targets.paddle.schema.operator import Operator
@@ -23,28 +23,44 @@ from bngraph.targets.paddle.syntax import (
     value_text,
 )
 
+# With only these, and with small whole numbers, a half type gives the same as float32.
+_EXACT = ("input", "where", "neg", "gt", "ge", "eq", "ne", "and", "or", "not")
+
 
 class GradRule(CppBody):
     def __init__(self, operator: Operator, api: str) -> None:
         entry = operator.entry
-        self.plans = [make_plan(operator, mode) for mode in range(len(operator.layer.traces))]
-        super().__init__(operator, api, entry.arguments, operator.meanings, entry.outputs)
+        cases, self.plans = zip(*make_plans(operator), strict=True)
+        super().__init__(operator, api, entry.arguments, operator.meanings, entry.outputs, cases)
+        self.printer.widens = not self._is_exact()
         self.pointers = {name: self.names[k] for k, name in operator.gradients.items() if name}
         self.gradient_names = self.layer.backwards[0].names
         self.goals = {name: self.local(self.gradient_names[name]) for name in self.pointers}
-        for mode, plan in enumerate(self.plans):
-            inputs = self.layer.traces[mode].inputs
+        for case, plan in zip(self.cases, self.plans, strict=True):
+            inputs = self.layer.traces[case.mode].inputs
             results = {g: filled(plan.gradients[k], inputs[k].axes) for k, g in self.goals.items()}
-            tensors = {n: (tensor, self._name_of(n, mode)) for n, tensor in plan.tensors.items()}
+            tensors = {n: (k, self._name_of(n, case.mode, k)) for n, k in plan.tensors.items()}
             self.add_mode(results, plan.named, tensors)
 
-    def _name_of(self, node: Node, mode: int) -> str:
+    def _is_exact(self) -> bool:
+        """Whether the rule has one dtype, and rounds nothing."""
+        signature = self.layer.signature
+        if len(signature.inputs) > 1 or signature.floats or self.layer.forms:
+            return False
+        nodes = (n for each in self.plans for n in walk(each.gradients.values(), each.tensors))
+        held = {node for each in self.plans for node in each.tensors}
+        return all(
+            node in held or node.op in _EXACT or (node.op == "const" and node.attr in range(-8, 9))
+            for node in nodes
+        ) and all(e.kind == "cotangent" or e.name in (*signature.inputs, *self.layer.outputs) for e in self.meanings.values())
+
+    def _name_of(self, node: Node, mode: int, tensor: str) -> str:
         """The rule's name for a value. For state that stands in for a statistic, the latter's."""
         values = self.layer.cotangent_nodes(mode) | self.operator.values[mode]
         names = [name for name, each in values.items() if each is node]
         computed = {n for values in self.operator.values for n, each in values.items() if each.args}
         preferred = [name for name in names if name in computed]
-        return [*preferred, *names, f"{self.plans[mode].tensors[node]} data"][0]
+        return [*preferred, *names, f"{tensor} data"][0]
 
     def lines(self) -> list[str]:
         checks = [*self.switch_checks(), *self._presence_checks()]
@@ -55,8 +71,10 @@ class GradRule(CppBody):
 
     def _computation(self) -> Block:
         variables = {each.name: each for each in self.merge(results_are_read=False)}
-        values = {}
+        values, passed_on = {}, set()
         for goal in self.goals.values():
+            if any((filling(each) or each).op == "input" for each in variables[goal].cases):
+                passed_on.add(goal)
             value, *others = variables[goal].cases
             values[goal] = variable(goal, value) if others or value.args else value
             if values[goal] is value:
@@ -68,11 +86,11 @@ class GradRule(CppBody):
         for name, goal in self.goals.items():
             tensor = self.operator.tensor_of(name)
             is_given = self.names[tensor] if tensor and tensor in self.entry.optional else ""
-            body = [*own[goal], self._store(name, values[goal])]
+            body = [*own[goal], self._store(name, values[goal], goal in passed_on)]
             block.append(Branch([(LOGIC.all_of([wanted[goal], is_given]), body)]))
         return block
 
-    def _store(self, name: str, value: Node) -> Statement:
+    def _store(self, name: str, value: Node, may_be_given: bool) -> Statement:
         tensor, pattern = self.operator.tensor_of(name), self.layer.signature.inputs[name].pattern
         holder = self.names[tensor] if tensor else self._leading
         like = Holder(holder, pattern, tensor in self.entry.optional)
@@ -80,11 +98,14 @@ class GradRule(CppBody):
         shaped = self.printer.shaped(value, pattern, model)
         # `set_output` takes a tensor over, so one that is also something else is copied.
         is_shared = variable_name(value) != self.goals[name] and shaped == self.printer.code(value)
+        # The older system renames it, so there an argument is copied even if it may be reshaped.
+        is_shared |= may_be_given and self.printer.api == "prim"
         if self.layer.signature.inputs[name].broadcasts:
             if model is None:
                 raise OptionError(f"the gradient of {name} needs its shape: add it to the args")
             shaped = self.printer.summed_to(shaped, model)
-        result = self.printer.narrowed(shaped, like.member("dtype()"))
+        is_narrow = not self.printer.widens and holder == self._leading
+        result = shaped if is_narrow else self.printer.narrowed(shaped, like.member("dtype()"))
         store = "by_pass" if is_shared else "set_output"
         return Statement("", f"{store}<T>({result}, {self.pointers[name]})")
 
@@ -110,9 +131,10 @@ class GradRule(CppBody):
         first = self.layer.signature.first
         notes = [f'{ascii_identifier(first.name)} has the axes "{first.pattern}"']
         formulas = []
-        for mode, plan in enumerate(self.plans):
-            given = {node: ascii_identifier(self._name_of(node, mode)) for node in plan.tensors}
-            formulas.append(self._formulas(plan, given, self.layer.traces[mode].floats))
+        for case, plan in zip(self.cases, self.plans, strict=True):
+            names = {n: self._name_of(n, case.mode, k) for n, k in plan.tensors.items()}
+            given = {node: ascii_identifier(name) for node, name in names.items()}
+            formulas.append(self._formulas(plan, given, self.layer.traces[case.mode].floats))
             for node in walk(plan.gradients.values(), stop=given):
                 if node in given and given[node] not in (tensor := self.names[plan.tensors[node]]):
                     notes.append(f"{tensor} holds {given[node]}")
@@ -135,7 +157,10 @@ class GradRule(CppBody):
         if fixed := [f"{name} = {value}" for name, value in (switches | self.constants).items()]:
             notes.append(f"Fixed at emission: {', '.join(fixed)}.")
         ignored = (e for e in self.operator.attributes.unread if e not in self._required_defaults())
-        if unread := [self.names[each.name] for each in ignored]:
+        reasons = self.listed.idle if self.listed else {}
+        names = [each.name for each in ignored]
+        notes += [f"{self.names[name]} {reasons[name]}." for name in names if name in reasons]
+        if unread := [self.names[name] for name in names if name not in reasons]:
             notes.append(
                 f"The rule has nothing that matches {listing(unread)}, and assumes no effect."
             )

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from bngraph.codegen.names import ascii_text, camel_case, paragraph
 from bngraph.targets.layer import MARK
 from bngraph.targets.paddle.catalogue import CATALOGUE
-from bngraph.targets.paddle.schema.builtin import DECOMPOSED, SPLIT_ENTRIES
+from bngraph.targets.paddle.helpers import HEADERS
+from bngraph.targets.paddle.schema.builtin import DECOMPOSED, EAGER_ENTRIES, SPLIT_ENTRIES
 from bngraph.targets.paddle.schema.operator import Operator
 
 _YAML = "paddle/phi/ops/yaml"
@@ -13,13 +14,20 @@ _PRIM_RULES = "paddle/fluid/prim/api/composite_backward/composite_backward_api.h
 _HIGHER_RULES = "paddle/fluid/prim/api/composite_backward/composite_double_backward_api.h"
 _GRAD_RULES = "paddle/fluid/primitive/decomp_rule/decomp_vjp/details.h"
 _GRAD_LIST = "paddle/fluid/primitive/codegen/decomp_vjp_gen.py"
+_DYNAMIC_LIST = "python/paddle/autograd/backward_utils.py"
 _FORWARD_RULES = "paddle/fluid/primitive/decomp_rule/decomp_rule/composite.h"
 _FORWARD_LIST = "paddle/fluid/pir/dialect/op_generator/decomp_interface_gen_op_list.py"
 
 
-def note_lines(operator: Operator, api: str, is_new: bool, caveats: Sequence[str]) -> list[str]:
+def note_lines(operator: Operator, api: str, is_new: bool, has_header: bool, caveats: Sequence[str]) -> list[str]:
     name, stem = operator.entry.name, operator.entry.name.removesuffix("_grad")
     steps = [*_rule_steps(name, api, is_new), _entry_step(stem, is_new)]
+    if has_header:
+        steps.insert(
+            1,
+            f"Copy `{HEADERS[api]}` beside that file, and move the rule's `#include` line below "
+            "the file's own. All rules share the header, so it may be there already.",
+        )
     if is_new:
         steps += _forward_steps(operator, stem, api)
     lines = [f"<!-- {MARK}. -->", f"# Adding {name} to Paddle", ""]
@@ -49,7 +57,10 @@ def _rule_steps(name: str, api: str, is_new: bool) -> list[str]:
     return [
         f"Paste `{name}.h` into `{_GRAD_RULES}`, inside `namespace paddle::primitive::details`, "
         "in place of any rule of that name.",
-        f"Register it: {names} in `{_GRAD_LIST}` must list `'{name}'`. That generator ignores "
+        f"Register it: {names} in `{_GRAD_LIST}` must list `'{name}'`. For dynamic shapes, "
+        f"`ALLOW_DYNAMIC_SHAPE_VJP_OPS` in `{_DYNAMIC_LIST}` must list `pd_op.{stem}`. To "
+        f"decompose the operation in a program that is built already, `GENERATE_IMPL_VJP` in "
+        f"`{_FORWARD_LIST}` must list it too. These ignore "
         "the entry's `composite` line, which serves the older `paddle::prim` system and needs a "
         "rule there too (`--set paddle_api=prim`).",
     ]
@@ -61,6 +72,8 @@ def _entry_step(stem: str, is_new: bool) -> str:
     home = f"`{_YAML}/backward.yaml`"
     if f"{stem}_grad" in SPLIT_ENTRIES:
         home = f"both `dygraph_backward.yaml` and `static_backward.yaml` in `{_YAML}/inconsistent`"
+    elif f"{stem}_grad" in EAGER_ENTRIES:
+        home = f"`{_YAML}/inconsistent/dygraph_backward.yaml`"
     return f"The rule follows `{stem}_backward.yaml`. See that its `composite` line is in {home}."
 
 
@@ -74,4 +87,4 @@ def _forward_steps(operator: Operator, stem: str, api: str) -> list[str]:
     if api == "prim":
         return [entry, f"`{stem}_decomp.h` is that kernel's reference, in the same primitives."]
     paste = f"Paste `{stem}_decomp.h` into `{_FORWARD_RULES}`"
-    return [entry, f"{paste}, and list `{stem}` in `{_FORWARD_LIST}`."]
+    return [entry, f"{paste}, and list `{stem}` in `GENERATE_IMPL_DECOMP` in `{_FORWARD_LIST}`."]

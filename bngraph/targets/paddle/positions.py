@@ -97,6 +97,8 @@ class Positions:
         runs = [a for a in self.signature.first.pattern.axes if a in self.widths and a not in moved]
         # The one run whose dimensions are simply those that no other axis has.
         self.rest = "..." if "..." in runs else next(iter(runs), None)
+        # The axis whose dimensions an attribute lists. Its `start` is that list.
+        self.listed = moved[0] if attributes.position and attributes.position.is_set else None
         self._spans: dict[str, tuple[str, str]] = {}
         for axis in dict.fromkeys((*moved, *self.frame.order)):
             if axis != self.rest:
@@ -199,17 +201,10 @@ class Positions:
         return self._define(self._fresh("{}_axis", axis), text)
 
     def _define_set(self, axis: str, attribute: str, position: Position) -> str:
-        name, listed = self._fresh("is_{}", axis), f"{{{attribute}}}"
-        tests = [self._names[position.all_axes]] if position.all_axes else []
-        if position.is_list:
-            listed = attribute + ".GetData()" * (position.parameter.type == "IntArray")
-            tests.append(f"{listed}.empty()")
-        self.definitions[name] = [
-            f"std::vector<bool> {name}(rank, {LOGIC.any_of(tests)});",
-            f"for (int64_t i : {listed}) {{",
-            f"  if (rank > 0) {name}[i < 0 ? i + rank : i] = true;",
-            "}",
-        ]
+        name = self._fresh("{}_axes", axis)
+        listed = attribute if position.is_list else f"{{{attribute}}}"
+        is_all = self._names[position.all_axes] if position.all_axes else "false"
+        self.definitions[name] = [f"const auto {name} = ListedAxes(rank, {listed}, {is_all});"]
         return name
 
     def start(self, axis: str) -> str:
@@ -229,8 +224,6 @@ class Positions:
         start, end = self._spans[axis]
         if self.is_single(axis):
             return f"i {'==' if inside else '!='} {start}"
-        if self._attributes.position:
-            return f"{'!' * (not inside)}{start}[i]"
         after, before, join = (">=", "<", LOGIC.all_of) if inside else ("<", ">=", LOGIC.any_of)
         tests = [f"i {after} {start}" * (start != "0" or not end), f"i {before} {end}" * bool(end)]
         return join(tests)

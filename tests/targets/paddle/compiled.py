@@ -1,5 +1,6 @@
 """Emitted C++, built into one library and called by the names in its entry."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,7 +53,11 @@ def compile_all(emissions, folder):
         files = bg.emit(rule, to="paddle", **options)
         (text,) = (text for name, text in files.items() if name.endswith("_backward.yaml"))
         entries[key] = parse_entry(text, ""), sum(len(unit.functions) for unit in units)
-        headers = {name[:-2]: text for name, text in files.items() if name.endswith(".h")}
+        headers = {
+            name[:-2]: re.sub("#include.*", "", text)
+            for name, text in files.items()
+            if name.endswith(("_grad.h", "_decomp.h"))
+        }
         # Several versions of one rule need a namespace each.
         space = f"version{len(units)}"
         source = "\n".join([f"namespace {space} {{", *headers.values(), "}"])

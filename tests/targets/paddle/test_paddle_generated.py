@@ -99,7 +99,8 @@ def test_the_text_follows_paddles_conventions(rule, api):
     for text in (text for name, text in files.items() if name.endswith(".h")):
         assert text.isascii()
         assert [line for line in text.splitlines() if len(line) > 80] == []
-        code = re.sub(r'//.*|".*"', "", text)
+        # Arithmetic on attributes is within the constant that it makes.
+        code = re.sub(r'//.*|".*"|(?<=(?:scalar|alarOf)<T>)\([^;]*?dtype\)', "", text)
         assert "scale<T>" not in code
         assert not re.search(r"[*/] [\d.]+|\b[\d.]+ [*/] (?!\(i )", code), "tensor * constant"
         assert api == "pir" or not re.search(r"\b(rsqrt|shape64|ConvertTo\w+|full_scalar)<", code)

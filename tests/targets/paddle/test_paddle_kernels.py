@@ -253,6 +253,14 @@ def test_softmax_and_log_softmax_on_every_axis(compiled, name, shape):
         check(compiled, name, values, grads, ROUTES if axis >= 0 else ())
 
 
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 0)], ids=str)
+def test_softmax_of_rank_zero_or_of_nothing(compiled, shape):
+    values, grads = kernel("softmax", {"x": np.ones(shape)}, {"axis": -1}, ("out",))
+    for key, route in [*(("softmax", each) for each in ROUTES), (("softmax", "prim"), "eager")]:
+        found = compiled[key].grad(values, route)["x_grad"]
+        np.testing.assert_array_equal(found, grads["x_grad"], strict=True)
+
+
 @pytest.mark.parametrize(
     ("name", "attributes"),
     [

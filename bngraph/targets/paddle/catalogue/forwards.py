@@ -20,11 +20,12 @@ _BROADCAST_MASK = Declaration("mask", "...", broadcasts=True)
 _REDUCTION = {"x": "... *d"}
 # The slope of each follows from its result.
 _INVERTIBLE = [name for name, row in PRIMITIVES.items() if row.inverse and hasattr(bg, name)]
-_AXES = "IntArray axis, bool keepdim, bool reduce_all"
+_FLAGS = "bool keepdim = false, bool reduce_all = false"
+_AXES = f"IntArray axis = {{}}, {_FLAGS}"
 
 
 def _operator(
-    inputs: dict[str, Any], args: str, apis: tuple[str, ...], outputs: str = "", **more: str
+    inputs: dict[str, Any], args: str, apis: tuple[str, ...], outputs: str = "", **more: Any
 ) -> Callable[[Callable[..., Any]], None]:
     """Lists a function under its name, less an underscore that keeps it from hiding a builtin."""
     data = [k for k, v in inputs.items() if not isinstance(v, Declaration) or v.role == "data"]
@@ -32,6 +33,8 @@ def _operator(
     def add_to_catalogue(function: Callable[..., Any]) -> None:
         name = function.__name__ = function.__name__.rstrip("_")
         gradients = outputs or ", ".join(f"{each}_grad" for each in data)
+        if more.get("call"):
+            more["call"] = f"paddle._C_ops.{name}({more['call']})"
         CATALOGUE[name] = Listed(
             name, lambda: rule(**inputs)(function), args, gradients, apis, **more
         )
@@ -85,12 +88,12 @@ def cast(x):
     return x
 
 
-@_operator(_UNARY, "out_grad, Scalar scale", _PIR, call="x, scale, 0.0, True")
+@_operator(_UNARY, "out_grad, Scalar scale = 1.0", _PIR, call="x, scale, 0.0, True")
 def scale(x, *, scale=1.5):
     return x * scale
 
 
-@_operator(_UNARY, "out_grad, Scalar scale", _PIR, call="")
+@_operator(_UNARY, "out_grad, Scalar scale = 1.0", _PIR, is_eager=True)
 def div_scale(x, *, scale=1.5):
     return x / scale
 
@@ -100,7 +103,7 @@ def square(x):
     return x * x
 
 
-@_operator(_UNARY, "x, out_grad, Scalar y", _BOTH)
+@_operator(_UNARY, "x, out_grad, Scalar y = -1", _BOTH)
 def pow_(x, *, y=2.0):
     return x**y
 
@@ -117,10 +120,10 @@ def swish(x):
 
 @_operator(_UNARY, "x, out_grad", _PIR)
 def softsign(x):
-    return x / (1 + abs(x))
+    return x / (1 + x * bg.sign(x))
 
 
-@_operator(_UNARY, "x, out_grad, float negative_slope", _BOTH)
+@_operator(_UNARY, "x, out_grad, double negative_slope", _BOTH)
 def leaky_relu(x, *, negative_slope=0.02):
     return bg.where(x > 0, x, negative_slope * x)
 
@@ -158,7 +161,7 @@ def bce_loss(input, label):
 
 @_operator(
     {"x": "...", "mask": mask("...")}, "mask, out_grad, Scalar p, bool is_test, str mode", _BOTH,
-    call="",
+    call="", byte_mask="mask",
 )  # fmt: skip
 def dropout(
     x,
@@ -183,7 +186,7 @@ def where(x, y, condition):
 
 @_operator(
     {"x": broadcast("..."), "value": broadcast("..."), "mask": _BROADCAST_MASK},
-    "x, mask, value, out_grad", _PIR, call="", no_need_buffer="x, value",
+    "x, mask, value, out_grad", _PIR, call="x, mask, value", no_need_buffer="x, value",
 )  # fmt: skip
 def masked_fill(x, value, mask):
     return bg.where(mask, value, x)
@@ -191,9 +194,19 @@ def masked_fill(x, value, mask):
 
 @_operator(
     {"x": broadcast("..."), "zeros": broadcast("...")}, "x, out_grad, IntArray shape", _BOTH,
-    "x_grad", call="", no_need_buffer="x",
+    "x_grad", call="x, list(seeds[0].shape)", no_need_buffer="x",
+    idle={"shape": "is not read, as out_grad has that shape"},
 )  # fmt: skip
 def expand(x, zeros):
+    return x + zeros
+
+
+@_operator(
+    {"x": "...", "target": broadcast("..."), "zeros": broadcast("...")}, "x, target, out_grad",
+    _BOTH, "x_grad", call="x, target", shaped_like="target",
+)  # fmt: skip
+def reduce_as(x, target, zeros):
+    """Paddle's result is this summed to the shape of `target`, so its cotangent is broadcast."""
     return x + zeros
 
 
@@ -259,8 +272,9 @@ def dot(x, y):
 
 
 @_operator(
-    _REDUCTION, f"x, out_grad, {_AXES}", _BOTH, call="x, axis, None, keepdim", no_need_buffer="x"
-)
+    _REDUCTION, "x, out_grad, IntArray axis, bool keepdim, bool reduce_all = false", _BOTH,
+    call="x, axis, None, keepdim", no_need_buffer="x",
+)  # fmt: skip
 def sum_(x):
     return x.sum("*d")
 
@@ -270,7 +284,10 @@ def mean(x):
     return x.mean("*d")
 
 
-@_operator(_REDUCTION, f"x, out, out_grad, {_AXES}", _BOTH, call="x, axis, keepdim, reduce_all")
+@_operator(
+    _REDUCTION, "x, out, out_grad, IntArray axis, bool keepdim, bool reduce_all", _BOTH,
+    forward="Tensor x, IntArray axis, bool keepdim, bool reduce_all",
+)  # fmt: skip
 def prod(x):
     return x.prod("*d")
 
@@ -285,19 +302,19 @@ def min_(x):
     return x.min("*d")
 
 
-@_operator(_REDUCTION, "x, out, out_grad, int64_t[] axis, bool keepdim, bool reduce_all", _PIR)
+@_operator(_REDUCTION, f"x, out, out_grad, int64_t[] axis = {{}}, {_FLAGS}", _PIR)
 def amax(x):
     return x.max("*d")
 
 
-@_operator(_REDUCTION, "x, out, out_grad, int64_t[] axis, bool keepdim, bool reduce_all", _PIR)
+@_operator(_REDUCTION, f"x, out, out_grad, int64_t[] axis = {{}}, {_FLAGS}", _PIR)
 def amin(x):
     return x.min("*d")
 
 
 @_operator(
     _REDUCTION, "x, out, out_grad, int[] axis, bool keepdim, bool reduce_all", _PIR,
-    call="x, axis, keepdim, reduce_all",
+    forward=f"Tensor x, int[] axis = {{0}}, {_FLAGS}",
 )  # fmt: skip
 def logsumexp(x):
     return x.logsumexp("*d")
@@ -305,7 +322,7 @@ def logsumexp(x):
 
 @_operator(
     _REDUCTION, "x, out_grad, int64_t[] axis, bool keepdim, bool unbiased, double correction", _PIR,
-    call="",
+    idle={"unbiased": "has no effect: Paddle's kernels read only correction"},
 )  # fmt: skip
 def var(x, *, correction=1.0):
     return ((x - x.mean("*d")) ** 2).sum("*d") / (x.size("*d") - correction)
@@ -313,14 +330,19 @@ def var(x, *, correction=1.0):
 
 @_operator(
     _REDUCTION,
-    "x, out, out_grad, float porder, int axis, float epsilon = 1e-12, bool keepdim, bool asvector",
+    "x, out, out_grad, float porder, int axis, float epsilon, bool keepdim, bool asvector",
     _BOTH,
-    call="x, porder, axis, epsilon, keepdim, asvector",
+    forward="Tensor x, float porder = 2, int axis = -1, float epsilon = 1.0e-12f, "
+    "bool keepdim = false, bool asvector = false",
+    idle={
+        "epsilon": "does not change the norm, and so not its gradient. Paddle's CPU kernel adds "
+        "it to a divisor, where this rule tests for 0"
+    },
 )
 def p_norm(x, *, porder=2.0):
     size = abs(x)
     power = (size**porder).sum("*d")
     finite = bg.where(power == 0, 0, power ** (1 / porder))
-    extreme = bg.where(porder > 0, size.max("*d"), size.min("*d"))
-    norm = bg.where(abs(porder) == math.inf, extreme, finite)
+    norm = bg.where(porder == -math.inf, size.min("*d"), finite)
+    norm = bg.where(porder == math.inf, size.max("*d"), norm)
     return bg.where(porder == 0, (x != 0).sum("*d"), norm)

@@ -45,6 +45,10 @@ def _backward_as_rule(name: str) -> Rule:
     for each, declared in signature.inputs.items():
         if each in declarations:
             declarations[each] = Declaration(declared.role, "...", broadcasts=declared.broadcasts)
+    # These stand for the gradients of inputs that broadcast, and are zero if they are absent.
+    for each in operator.cotangents if signature.broadcasting else ():
+        if each in lower.entry.optional:
+            declarations[names[each]] = Declaration("param", "...", 0, broadcasts=True)
     return Rule(forward, declarations)
 
 
@@ -52,4 +56,15 @@ for _name, _entry in _ENTRIES.items():
     # Paddle has a kernel for the double grad of abs, and no composite rule.
     _apis = () if _name == "abs_double" else ("prim",)
     _rule = partial(_backward_as_rule, _name)
-    CATALOGUE[_name] = Listed(_name, _rule, _entry["args"], _entry["outputs"], _apis, call="")
+    _attributes = [each.split()[1] for each in _entry["args"].split(", ") if " " in each]
+    _passed = ", ".join([_entry["lower"], *_attributes])
+    CATALOGUE[_name] = Listed(
+        _name,
+        _rule,
+        _entry["args"],
+        _entry["outputs"],
+        _apis,
+        call=_entry.get("call", f"paddle._C_ops.{_name.removesuffix('_double')}_grad({_passed})"),
+        no_need_buffer=_entry.get("no_need_buffer", ""),
+        is_eager=True,
+    )

@@ -3,8 +3,8 @@
 The entries are interface declarations from PaddlePaddle/Paddle (Apache License 2.0).
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from bngraph.graph.definition import Rule
@@ -21,10 +21,20 @@ class Listed:
     outputs: str
     # The systems in which Paddle has a composite rule for it. The first is the default.
     apis: tuple[str, ...]
-    # The arguments of `paddle._C_ops.<name>`, if they are not the inputs and then the attributes.
-    # Empty if there is no such function, or if its gradients depend on more than its arguments.
+    # The forward as a Python expression, if it is not `paddle._C_ops.<name>` of the inputs and the
+    # attributes. Empty if its gradients depend on more than its arguments.
     call: str | None = None
     no_need_buffer: str = ""
+    # The forward's arguments, where their names or defaults say something that `args` does not.
+    forward: str = ""
+    # The input whose shape the result has, if the rule leaves the sum to that shape implicit.
+    shaped_like: str = ""
+    # A mask that Paddle holds as uint8.
+    byte_mask: str = ""
+    # The attributes that the rule does not read, each with the reason.
+    idle: Mapping[str, str] = field(default_factory=dict)
+    # Whether it is called eagerly, since a static graph lacks it or its composite rule.
+    is_eager: bool = False
 
     @cached_property
     def rule(self) -> Rule:
@@ -37,6 +47,7 @@ class Listed:
         args = self.args.split(", ")
         typed = [each if " " in each else f"Tensor {each.rstrip('?')}" for each in args]
         fields = {
+            "forward": self.forward and f"{self.name} ({self.forward}) -> Tensor(out)",
             "args": f"({', '.join(typed)})",
             "output": ", ".join(f"Tensor({name})" for name in self.outputs.split(", ")),
             "optional": ", ".join(each[:-1] for each in args if each.endswith("?")),
@@ -44,6 +55,13 @@ class Listed:
         }
         text = "\n".join(f"{key} : {value}" for key, value in fields.items() if value)
         return parse_entry(text, f"{self.name}_grad")
+
+    @cached_property
+    def checked_entry(self) -> Entry:
+        """The checker gives `grad_<input>_grad` that input's shape, as in a double grad."""
+        name = f"grad_{self.shaped_like}_grad" if self.shaped_like else "out_grad"
+        renamed = (replace(e, name=name) if e.name == "out_grad" else e for e in self.entry.arguments)
+        return replace(self.entry, arguments=tuple(renamed))
 
 
 CATALOGUE: dict[str, Listed] = {}

@@ -109,12 +109,15 @@ KNOWN_MEANINGS = {
 FLAT_TENSORS = {"instance_norm_grad": ("saved_mean", "saved_variance")}
 
 # Entries that Paddle keeps twice, for its dynamic and its static graphs.
-_SPLIT = "add batch_norm divide hardswish maximum min multiply softmax subtract"
+_SPLIT = """add add_double add_triple assign batch_norm divide elementwise_pow hardswish maximum min
+    minimum multiply multiply_double softmax subtract subtract_double"""
 SPLIT_ENTRIES = frozenset(f"{name}_grad" for name in _SPLIT.split())
+# And those that only its dynamic graph has.
+EAGER_ENTRIES = frozenset({"maximum_double_grad", "minimum_double_grad"})
 
 # Operators whose forward has a decomposition, and whose rules are registered in a list apart.
-_DECOMPOSED = """batch_norm bce_loss dropout gelu group_norm hardsigmoid hardswish instance_norm
-    layer_norm leaky_relu mean p_norm relu relu6 silu softmax softsign swiglu swish"""
+_DECOMPOSED = """batch_norm bce_loss dropout elu gelu group_norm hardsigmoid hardswish instance_norm
+    layer_norm leaky_relu masked_fill mean p_norm relu relu6 silu softmax softsign swiglu swish"""
 DECOMPOSED = frozenset(_DECOMPOSED.split())
 
 

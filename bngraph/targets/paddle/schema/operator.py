@@ -68,8 +68,8 @@ class Operator:
         self._bind = {k: v for k, v in known.items() if v in self._value_names} | self._bind
         self.inputs = self._match_inputs()
         self.gradients = {name: self._gradient_of(name) for name in entry.outputs}
-        self._cotangents = self._match_cotangents()
-        self._results = {_stem(name): output for name, output in self._cotangents.items()}
+        self.cotangents = self._match_cotangents()
+        self._results = {_stem(name): output for name, output in self.cotangents.items()}
         meanings = {name: self.meaning(name) for name in entry.tensors}
         self.meanings = {name: meaning for name, meaning in meanings.items() if meaning}
 
@@ -183,8 +183,8 @@ class Operator:
 
     def meaning(self, name: str) -> Meaning | None:
         layer, bound = self.layer, self._bind.get(name)
-        if name in self._cotangents:
-            return Meaning("cotangent", self._cotangents[name])
+        if name in self.cotangents:
+            return Meaning("cotangent", self.cotangents[name])
         if name in self.inputs:
             return Meaning("input", self.inputs[name])
         if bound in IGNORED or name in self.foreign_inputs():

@@ -1,0 +1,120 @@
+template <typename T>
+Tensor FullLike(const Tensor& like, const Scalar& value, DataType dtype) {
+  if (has_dynamic_shape(like.shape())) {
+    return backend::full_with_tensor<T>(shape64<T>(like), value, dtype);
+  }
+  return full<T>(like.shape(), value, dtype);
+}
+
+template <typename T>
+Tensor ExpandLike(const Tensor& t, const Tensor& like) {
+  if (has_dynamic_shape(like.shape())) {
+    return backend::expand<T>(t, shape64<T>(like));
+  }
+  return t.dims() == like.dims() ? t : expand<T>(t, like.shape());
+}
+
+template <typename T>
+Tensor ReshapeLike(const Tensor& t, const Tensor& like) {
+  if (has_dynamic_shape(like.shape())) {
+    return backend::reshape<T>(t, shape64<T>(like));
+  }
+  return reshape<T>(t, like.shape());
+}
+
+// Undoes broadcasting.
+template <typename T>
+Tensor ReduceLike(const Tensor& t, const Tensor& like) {
+  if (has_dynamic_shape(like.shape()) || t.dims() != like.dims()) {
+    return reduce_as<T>(t, ConvertToOrig<T>(like, t.dtype()));
+  }
+  return t;
+}
+
+// 0 where the test fails. A product with a mask would let NaN through.
+template <typename T>
+Tensor KeepWhere(const Tensor& test, const Tensor& t) {
+  return where<T>(test, t, FullLike<T>(t, 0, t.dtype()));
+}
+
+// Gives a reduction's result the shape that it has with keepdim.
+template <typename T>
+Tensor KeepDims(const Tensor& t,
+                const std::vector<int64_t>& axes,
+                int64_t rank) {
+  if (t.dims().size() == rank) return t;
+  if (has_dynamic_shape(t.shape())) {
+    return backend::reshape<T>(t, get_unsqueeze_dims<T>(shape64<T>(t), axes));
+  }
+  return reshape<T>(t, get_unsqueeze_dims(t, axes));
+}
+
+// The dimensions that a rule computes in. A shape has, for each of them, its
+// extent or 1. `extent` gives one that is dynamic.
+template <typename T>
+class FrameHelper {
+ public:
+  FrameHelper(const std::vector<int64_t>& dims,
+              const std::function<Tensor(int64_t)>& extent)
+      : dims_(dims), extent_(extent) {}
+
+  explicit FrameHelper(const Tensor& x)
+      : FrameHelper(x.shape(), [x](int64_t i) {
+          return get_slice<T>(shape64<T>(x), i);
+        }) {}
+
+  Tensor Reshape(const Tensor& t, const std::vector<int64_t>& shape) const {
+    if (has_dynamic_shape(shape)) {
+      return backend::reshape<T>(t, ShapeTensor(shape));
+    }
+    return reshape<T>(t, shape);
+  }
+
+  Tensor Expand(const Tensor& t, const std::vector<int64_t>& shape) const {
+    if (has_dynamic_shape(shape)) {
+      return backend::expand<T>(t, ShapeTensor(shape));
+    }
+    return t.shape() == shape ? t : expand<T>(t, shape);
+  }
+
+  Tensor Gather(const Tensor& t,
+                const std::vector<int64_t>& axes,
+                const std::vector<int64_t>& merged) const {
+    if (has_dynamic_shape(dims_, axes)) {
+      auto extent = [this](int64_t i) { return Extent(dims_, i); };
+      return backend::reshape<T>(
+          t, concat<T>(MergedExtents<Tensor>(axes, merged, extent)));
+    }
+    auto extent = [this](int64_t i) { return dims_[i]; };
+    return reshape<T>(t, MergedExtents<int64_t>(axes, merged, extent));
+  }
+
+  Tensor Count(const std::vector<int64_t>& axes, DataType dtype) const {
+    if (has_dynamic_shape(dims_, axes)) {
+      Tensor product = Extent(dims_, axes[0]);
+      for (size_t i = 1; i < axes.size(); ++i) {
+        product = product * Extent(dims_, axes[i]);
+      }
+      return cast<T>(product, dtype);
+    }
+    int64_t product = 1;
+    for (int64_t i : axes) product *= dims_[i];
+    return full_scalar<T>(product, dtype);
+  }
+
+ private:
+  Tensor Extent(const std::vector<int64_t>& shape, int64_t i) const {
+    return shape[i] < 0 ? extent_(i) : full<T>({1}, shape[i], DataType::INT64);
+  }
+
+  Tensor ShapeTensor(const std::vector<int64_t>& shape) const {
+    std::vector<Tensor> extents;
+    for (size_t i = 0; i < shape.size(); ++i) {
+      extents.push_back(Extent(shape, i));
+    }
+    return concat<T>(extents);
+  }
+
+  std::vector<int64_t> dims_;
+  std::function<Tensor(int64_t)> extent_;
+};
