@@ -12,6 +12,7 @@ from bngraph.checker.diagnosis.explanation import Explanation
 from bngraph.checker.paddle_rule.cases import PaddleCase
 from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.proving import Evidence
+from bngraph.checker.paddle_rule.settings import CallSetting
 from bngraph.checker.proof import Proof
 from bngraph.checker.report import Counterexample, OutputReport, Report, Verdict
 from bngraph.checker.samples import Recipe
@@ -31,6 +32,7 @@ _ROUTES = {
     "static": "shapes are static",
     "batch": "the batch size is dynamic",
     "dynamic": "shapes are dynamic",
+    "first": "only the first input is dynamic",
 }
 
 
@@ -127,11 +129,16 @@ class Findings:
         asked, faults = self._asked(pointer)
         refused = frozenset(i for i, fault in faults.items() if fault.is_refusal)
         clauses, limits = self.conditions.cover(refused, asked) if refused else [], []
-        if clauses and all(clause and set(clause) <= _LIMITS for clause in clauses):
-            # To refuse a rank, a dtype or a dynamic shape is a limit, and gives no wrong gradient.
-            when = self._when(refused, asked)
-            self.warnings[f"the rule {faults[min(refused)].kind} {when}"] = None
-            limits = [f"not ({_phrase(clause)})" for clause in clauses]
+        floats = {f"{each} is {{}}" for each in self.match.operator.attributes.floats.values()}
+        is_limit = all(clause and set(clause) <= _LIMITS | floats for clause in clauses)
+        if clauses and is_limit and not any("as usual" in v for e in clauses for v in e.values()):
+            # To refuse a rank, a dtype, a float or a dynamic shape gives no wrong gradient.
+            left = refused
+            for clause in clauses:
+                if met := frozenset(i for i in left if _meets(self._described[i], clause)):
+                    when, left = self._phrase(self._narrowed(clause, refused)), left - met
+                    self.warnings[f"the rule {faults[min(met)].kind} when {when}"] = None
+                    limits.append(f"not ({when})")
             asked, faults = asked - refused, {i: f for i, f in faults.items() if i not in refused}
         if not faults:
             return self._agreement(pointer, sorted(asked), limits)
@@ -160,6 +167,8 @@ class Findings:
                 conditions += [f"{axis} == {length}" for axis, length in lengths if length > 1]
             elif explored:
                 conditions += [f"{ours} != {value}" for ours, value in explored.items()]
+            elif aside := _aside(setting):
+                conditions.append(f"not ({' and '.join(aside)})")
             else:
                 obstacle = proof.obstacles[name]
         if obstacle:
@@ -223,9 +232,20 @@ class Findings:
         clauses = self.conditions.cover(failed, within)
         if clauses == [{}]:
             return "in every case" if failed == within and len(within) > 1 else "in the other cases"
-        shown = [_phrase(self._narrowed(clause, failed)) for clause in clauses[:_SHOWN_CLAUSES]]
+        shown = [
+            self._phrase(self._narrowed(clause, failed)) for clause in clauses[:_SHOWN_CLAUSES]
+        ]
         return (
             f"when {'; or when '.join(shown)}{'; and in other cases' * (len(clauses) > len(shown))}"
+        )
+
+    def _phrase(self, clause: Mapping[str, Sequence[SwitchValue]]) -> str:
+        routes = set(clause.get("{}", ()))
+        if len(routes) > 2 and _ROUTES["static"] not in routes:
+            tried = {row["{}"] for row in self._described} - {_ROUTES["static"]}
+            clause = {**clause, "{}": ["some extent is dynamic"]} if routes == tried else clause
+        return ", ".join(
+            key.format(" or ".join(map(str, clause[key]))) for key in reversed(list(clause))
         )
 
     def _narrowed(
@@ -233,7 +253,7 @@ class Findings:
     ) -> dict[str, list[SwitchValue]]:
         """Without the values that no case has beside the clause's others."""
         rows = [self._described[i] for i in failed]
-        met = [row for row in rows if all(row[key] in clause[key] for key in clause)]
+        met = [row for row in rows if _meets(row, clause)]
         return {
             key: [v for v in clause[key] if any(row[key] == v for row in met)] for key in clause
         }
@@ -250,10 +270,17 @@ class Findings:
         )
 
 
-def _phrase(clause: Mapping[str, Sequence[SwitchValue]]) -> str:
-    return ", ".join(
-        key.format(" or ".join(map(str, clause[key]))) for key in reversed(list(clause))
-    )
+def _aside(setting: CallSetting) -> list[str]:
+    """The intervals of floats that leave out the default, which a proof may do without."""
+    return [
+        f"{low:g} < {name} < {high:g}".removeprefix("-inf < ").removesuffix(" < inf")
+        for name, (low, high) in setting.spans.items()
+        if not low <= setting.reference.sources[name].nominal <= high
+    ]
+
+
+def _meets(row: Mapping[str, SwitchValue], clause: Mapping[str, Sequence[SwitchValue]]) -> bool:
+    return all(row[key] in values for key, values in clause.items())
 
 
 def _route_text(case: PaddleCase) -> str:

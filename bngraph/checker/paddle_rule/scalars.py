@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from bngraph.frontends.axes import Sizes, constant
@@ -29,6 +30,9 @@ class CallPath:
     # The axes at whose length 1, and the floats at which values, a test comes out otherwise.
     ones: dict[str, None] = field(default_factory=dict)
     floats: dict[tuple[str, float], None] = field(default_factory=dict)
+    # For each float, the values on whose two sides a test comes out differently.
+    bounds: dict[str, set[float]] = field(default_factory=dict)
+    conditions: dict[str, None] = field(default_factory=dict)
 
     def stop(self, reason: str) -> None:
         self.doubt = self.doubt or reason
@@ -37,11 +41,14 @@ class CallPath:
         if math.isnan(value):
             self.stop("it has a constant that is NaN")
             return Quantity(value, ZERO)
-        return Quantity(value, const(value) if isinstance(value, int) else constant(value))
+        return Quantity(value, _constant(value))
+
+    def assume(self, condition: str) -> None:
+        self.conditions[condition] = None
 
     def extent(self, axes: frozenset[str]) -> Node:
         is_known = axes <= self.pinned.keys()
-        return const(math.prod(map(self.pinned.__getitem__, axes))) if is_known else size(axes)
+        return _constant(math.prod(self.pinned[a] for a in axes)) if is_known else size(axes)
 
     def axes_of(self, extent: Node) -> frozenset[str] | None:
         """The axes whose lengths multiply to this."""
@@ -60,11 +67,17 @@ class CallPath:
                     return self.extent(ours - theirs)
         return apply(op, left, right)
 
-    def arithmetic(self, op: str, is_integral: Quantity, left: Quantity, right: Quantity) -> Node:
-        result = self.combine(op, left.node, right.node)
-        if is_integral.value and op == "div" and result.op == "div":
+    def arithmetic(self, op: str, kind: Quantity, *operands: Quantity) -> Node:
+        """`kind` is 0 for floats, 1 for signed integers and 2 for unsigned ones."""
+        nodes = [each.node for each in operands]
+        if len(nodes) == 1:
+            return apply(op, *nodes)
+        result = self.combine("div" if op == "rem" else op, *nodes)
+        if kind.value and op in ("div", "rem") and not is_count(result):
             self.stop(f"it rounds {self._show(result)} to an integer")
-        return result
+        if kind.value == 2 and not is_count(result):
+            self.stop(f"{self._show(result)} is unsigned, and may wrap around")
+        return ZERO if op == "rem" else result
 
     def escape(self, number: Quantity) -> None:
         self.stop(f"{self._show(number.node)} becomes a plain C++ number, which is not followed")
@@ -81,8 +94,10 @@ class CallPath:
             mirrored = relation.translate(str.maketrans("lg", "gl"))
             return left.node.op != "input" and self._is_settled(mirrored, right, left)
         is_literal = right.node.op == "const" or math.isinf(right.value)
-        if left.node.op == "input" and is_literal and relation in ("eq", "ne"):
+        if left.node.op == "input" and is_literal:
             self.floats[left.node.attr, right.value] = None
+            if relation not in ("eq", "ne") and math.isfinite(right.value):
+                self.bounds.setdefault(left.node.attr, set()).add(right.value)
             return left.value != right.value
         if left.node.op != "size" or right.node.op != "const":
             return False
@@ -94,3 +109,15 @@ class CallPath:
 
     def _show(self, node: Node) -> str:
         return formula(node, {}, tuple(self.sizes))
+
+
+def is_count(node: Node) -> bool:
+    """Whether this is a whole number, from 0 up, at all sizes."""
+    if node.op in ("add", "mul"):
+        return all(map(is_count, node.args))
+    return node.op == "size" or (node.op == "const" and node.attr >= 0 and node.attr % 1 == 0)
+
+
+@lru_cache(1024, typed=True)
+def _constant(value: float) -> Node:
+    return const(value) if isinstance(value, int) else constant(value)
