@@ -26,7 +26,8 @@ class Assumptions(NamedTuple):
 def assumptions(reference: Reference, got: Node, want: Node) -> Iterator[Assumptions]:
     """None at first, and then ever more, so that a proof has few conditions."""
     nodes = walk([got, want])
-    stages = [Assumptions(idle_floors(nodes), (), reference.epsilons)]
+    settled, given = _infinite_floats(reference, nodes)
+    stages = [Assumptions(idle_floors(nodes) | settled, given, reference.epsilons)]
     yield stages[0]
     kinds = [_fixed_floats, _full_counts, _nonzero_norms]
     kinds += [] if label_tests(walk([got]), reference) else [_ordinary_labels]
@@ -85,6 +86,19 @@ def _fixed_floats(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Nod
     for name, value in reference.fixed_floats.items():
         if (node := reference.sources[name].node) in nodes:
             yield node, const(value if math.isinf(value) else exact(value)), f"{name} == {value:g}"
+
+
+def _infinite_floats(reference: Reference, nodes: list[Node]) -> tuple[dict[Node, Node], list[str]]:
+    """The tests on them are settled from the start, as the other branches take long to expand."""
+    settled, conditions = {}, {}
+    for name, value in reference.fixed_floats.items():
+        for test in nodes if math.isinf(value) else ():
+            if test.op in ("eq", "ne") and test.args[0] is reference.sources[name].node:
+                other = test.args[1]
+                if other.op == "const" or other in (INFINITY, -INFINITY):
+                    settled[test] = const((other is const(value)) == (test.op == "eq"))
+                    conditions[name] = f"{name} == {value:g}"
+    return settled, list(conditions.values())
 
 
 def _full_counts(reference: Reference, nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:

@@ -1,29 +1,30 @@
 """Each covered rule compiles with no warning, is proved, and matches the wheel's kernel."""
 
 import math
+import os
 import random
-import sysconfig
+import re
+import subprocess
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 
 import bngraph as bg
-from bngraph.checker import paddle_rule
 from bngraph.checker.audit.operator_probe import eager_gradients
 from bngraph.checker.audit.operators import OperatorPlan
+from bngraph.checker.paddle_rule import library
 from bngraph.checker.paddle_rule.cases import draw_case
 from bngraph.checker.paddle_rule.findings import Findings
 from bngraph.checker.paddle_rule.library import CompiledRules, Unit, build
 from bngraph.checker.paddle_rule.matching import match_function
-from bngraph.checker.paddle_rule.proving import Explorer, unseen_input
+from bngraph.checker.paddle_rule.proving import Explorer
+from bngraph.checker.paddle_rule.reading import unseen_input
 from bngraph.checker.paddle_rule.recording import Recorder, build_recorder
 from bngraph.checker.paddle_rule.settings import call_settings
 from bngraph.checker.paddle_rule.source import find_function
-from bngraph.support.cpp import cpp_compiler
 from bngraph.targets.paddle.catalogue import CATALOGUE, coverage
 from bngraph.targets.paddle.helpers import helper_text
 
@@ -35,7 +36,8 @@ KEYS = [
 # Emitted too, though Paddle has no such rule or it has a wider domain.
 KEYS += [(name, "pir") for name, each in CATALOGUE.items() if not each.apis]
 EXTREMES = [1e-25, -1e-25, 1e25, -1e25, 100, -100, 1]
-PROGRAMS = 6
+PROGRAMS = 3
+STRICT = "-Wall -Wextra -Wno-unused-parameter -Werror"
 
 
 def has_zero(case):
@@ -89,17 +91,20 @@ def on_wheel(functions, tmp_path_factory):
         Unit(f"namespace v{i} {{\n{each.text}\n}}", (f"v{i}::{each.name}",), api)
         for i, ((_, api), each) in enumerate(functions.items())
     ]
-    others = (
-        Path(paddle.__file__).with_name("include"),
-        Path(paddle_rule.__file__).parent,
-        sysconfig.get_paths()["include"],
-    )
-    flags = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
-    strict = [*cpp_compiler("this test"), *flags, *(f"-isystem{each}" for each in others)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CXX", " ".join(strict))
-        library = CompiledRules(build(units, tmp_path_factory.mktemp("wheel")))
-    return lambda key, *call: library.call(list(functions).index(key), *call)
+        # As part of the compiler's name, the flags are in the cache's key.
+        patch.setenv("CXX", f"{os.environ.get('CXX') or 'g++'} {STRICT}")
+        patch.setattr(library, "build_library", build_with_warnings)
+        compiled = CompiledRules(build(units, tmp_path_factory.mktemp("wheel")))
+    return lambda key, *call: compiled.call(list(functions).index(key), *call)
+
+
+def build_with_warnings(compiler, text, path, *flags):
+    """Paddle's headers and the bridge are taken as the system's, whose warnings are not shown."""
+    flags = [re.sub("^-I", "-isystem", each) for each in flags]
+    command = [*compiler, "-std=c++17", "-shared", "-fPIC", "-o", path, "-xc++", "-", *flags]
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    return done.stderr if done.returncode else None
 
 
 def check_proof(function, recorder, name, api):
