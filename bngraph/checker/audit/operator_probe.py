@@ -54,15 +54,17 @@ def eager_gradients(
     for tensor in tensors.values():
         tensor.stop_gradient = not tensor.is_floating_point()
     seeds = [None if each is None else paddle.to_tensor(np.array(each)) for each in seeds]
-    results = eval(call, {"paddle": paddle, "seeds": seeds, **tensors, **attributes})
-    results = results if isinstance(results, list | tuple) else [results]
     given = [i for i, each in enumerate(seeds) if each is not None]
-    paddle.base.core.set_prim_eager_enabled(composite)
-    gradients = paddle.grad(
-        [results[i] for i in given],
-        [tensors[name] for name in wanted],
-        [seeds[i] for i in given],
-        allow_unused=True,
-    )
+    # A backward that raises leaves gradients switched off.
+    with paddle.set_grad_enabled(True):
+        results = eval(call, {"paddle": paddle, "seeds": seeds, **tensors, **attributes})
+        results = results if isinstance(results, list | tuple) else [results]
+        paddle.base.core.set_prim_eager_enabled(composite)
+        gradients = paddle.grad(
+            [results[i] for i in given],
+            [tensors[name] for name in wanted],
+            [seeds[i] for i in given],
+            allow_unused=True,
+        )
     pairs = zip(wanted, gradients, strict=True)
     return {name: each.numpy() for name, each in pairs if each is not None}, []

@@ -26,7 +26,7 @@ from bngraph.errors import BackendError, OptionError
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import INFINITY
 from bngraph.targets.paddle.catalogue import CATALOGUE, Listed
-from bngraph.targets.paddle.schema.attributes import is_number
+from bngraph.targets.paddle.schema.attributes import INTEGERS, is_number
 from bngraph.targets.paddle.schema.operator import Operator
 
 _ENGINES = ("kernel", "PIR composite rule")
@@ -154,7 +154,8 @@ class OperatorPlan:
             "inputs": {name: _listed(array) for name, array in inputs.items()},
             **({} if case.route == "eager" else {"declared": declared}),
             "attributes": {
-                k: list(v) if isinstance(v, tuple) else v for k, v in case.attributes.items()
+                each.name: _typed(case.attributes[each.name], each.type)
+                for each in operator.entry.attributes
             },
             "seeds": [_listed(seeds[name]) for name in operator.layer.outputs],
             "wanted": [name.removesuffix("_grad") for name in case.wanted],
@@ -216,6 +217,10 @@ class OperatorPlan:
                     summary = f"{self.listed.name}: {what}"
                     condition = when.removeprefix("when ").replace("in every case", "always")
                     yield Finding(summary, [engines[composite]], condition, [arguments], script)
+
+
+def _typed(value: Any, kind: str) -> Any:
+    return list(value) if isinstance(value, tuple) else int(value) if kind in INTEGERS else value
 
 
 def _listed(array: Array | None) -> Any:

@@ -23,6 +23,7 @@ from bngraph.graph.patterns import Item, Pattern
 from bngraph.targets.frame import pattern_of
 from bngraph.targets.paddle.cases import CaseConditions, CppCase
 from bngraph.targets.paddle.catalogue import listed_for
+from bngraph.targets.paddle.equality import exact_tests
 from bngraph.targets.paddle.geometry import CppGeometry
 from bngraph.targets.paddle.numbers import number_codes
 from bngraph.targets.paddle.positions import Holder, Positions
@@ -224,6 +225,9 @@ class CppBody:
         for name in self.operator.absent_parameters():
             constant = value_text(self.layer.signature.inputs[name].init or 0)
             arguments[trace.inputs[name]] = name, Argument(constant)
+        labels = [trace.inputs[name] for name in self.layer.with_role("label")]
+        exact = exact_tests([*results.values(), *named.values()], arguments, labels)
+        results, named = ({k: exact[node] for k, node in each.items()} for each in (results, named))
         read = walk(results.values(), stop=arguments)
         floats = {}
         for name, node in (each for each in trace.floats.items() if each[1] in read):
@@ -259,8 +263,10 @@ class CppBody:
         is_cotangent, signature = meaning.kind == "cotangent", self.layer.signature
         absent = 0.0 if is_cotangent and tensor not in self.cases[0].given else None
         # In a higher order, what arrives for an input's gradient has that input's shape.
-        is_stretched = is_cotangent and bool(signature.broadcasting) and (
-            optional or bool(self.listed and self.listed.shaped_like)
+        is_stretched = (
+            is_cotangent
+            and bool(signature.broadcasting)
+            and (optional or bool(self.listed and self.listed.shaped_like))
         )
         if meaning.kind == "input" and meaning.name in self.layer.with_role("param"):
             absent = self.layer.signature.inputs[meaning.name].init
@@ -274,7 +280,8 @@ class CppBody:
             absent if optional else None,
             broadcasts=is_stretched or bool(declared and declared.broadcasts),
             is_label=bool(declared and declared.role == "label"),
-            is_result=is_cotangent or (meaning.kind == "value" and meaning.name in self.layer.outputs),
+            is_result=is_cotangent
+            or (meaning.kind == "value" and meaning.name in self.layer.outputs),
             is_bytes=bool(self.listed and tensor == self.listed.byte_mask),
         )
 

@@ -52,7 +52,10 @@ class GradRule(CppBody):
         return all(
             node in held or node.op in _EXACT or (node.op == "const" and node.attr in range(-8, 9))
             for node in nodes
-        ) and all(e.kind == "cotangent" or e.name in (*signature.inputs, *self.layer.outputs) for e in self.meanings.values())
+        ) and all(
+            e.kind == "cotangent" or e.name in (*signature.inputs, *self.layer.outputs)
+            for e in self.meanings.values()
+        )
 
     def _name_of(self, node: Node, mode: int, tensor: str) -> str:
         """The rule's name for a value. For state that stands in for a statistic, the latter's."""

@@ -19,7 +19,9 @@ _FORWARD_RULES = "paddle/fluid/primitive/decomp_rule/decomp_rule/composite.h"
 _FORWARD_LIST = "paddle/fluid/pir/dialect/op_generator/decomp_interface_gen_op_list.py"
 
 
-def note_lines(operator: Operator, api: str, is_new: bool, has_header: bool, caveats: Sequence[str]) -> list[str]:
+def note_lines(
+    operator: Operator, api: str, is_new: bool, has_header: bool, caveats: Sequence[str]
+) -> list[str]:
     name, stem = operator.entry.name, operator.entry.name.removesuffix("_grad")
     steps = [*_rule_steps(name, api, is_new), _entry_step(stem, is_new)]
     if has_header:

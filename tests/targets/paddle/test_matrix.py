@@ -36,23 +36,38 @@ KEYS = [
 # Emitted too, though Paddle has no such rule or it has a wider domain.
 KEYS += [(name, "pir") for name, each in CATALOGUE.items() if not each.apis]
 EXTREMES = [1e-25, -1e-25, 1e25, -1e25, 100, -100, 1]
+# Paddle's `equal` cannot tell these apart.
+TINY = [1e-17, 3e-17, -2e-17]
+# Within the domain, and with no product that overflows on the way.
+OWN_EXTREMES = {"acos_double": [[1e-25, -1, 1]], "prod": [[1e-25, 1e10, -100]]}
 PROGRAMS = 3
 STRICT = "-Wall -Wextra -Wno-unused-parameter -Werror"
 
 
-def has_zero(case):
+def has_zero(case, _):
     return (case.inputs["x"] == 0).any()
 
 
-def has_tied_norm(case):
-    return math.isinf(case.attributes["porder"])
+def has_tie(case, _):
+    return (case.inputs["x"] == case.inputs["y"]).any()
 
 
-# Where the kernel is not the derivative of its forward. docs/paddle.md lists these.
+def has_epsilon_or_tied_norm(case, _):
+    epsilon, porder = case.attributes["epsilon"], case.attributes["porder"]
+    is_small = np.abs(case.tensors["out"]).min(initial=1) < 1e-6
+    return (math.isinf(porder) and case.has_ties) or epsilon > 1e-6 or is_small
+
+
+# Where the wheel does not give the derivative of its forward. docs/paddle.md lists these.
 KERNEL_DEFECTS = {
     "leaky_relu": has_zero,
     "prod": has_zero,
-    "p_norm": lambda case: has_tied_norm(case) or case.attributes["epsilon"] > 1e-6,
+    "p_norm": has_epsilon_or_tied_norm,
+    "masked_fill": lambda _, pointer: pointer == "value_grad",
+    "swish": lambda case, _: (case.inputs["x"] > 1e20).any(),
+    "maximum_double": has_tie,
+    "minimum_double": has_tie,
+    "multiply_double": lambda case, _: not case.inputs["grad_out"].size,
 }
 
 
@@ -123,13 +138,13 @@ def empty_cases(plan):
             yield draw_case(replace(setting, sizes={**setting.sizes, axis: 0}))
 
 
-def extreme_case(plan):
-    """In float32. The kernel's own forward gives the saved output."""
-    case = [each for each in plan.samples if len(each.shape) == 1 and not each.setting.facts][0]
-    case = draw_case(replace(case.setting, sizes=dict.fromkeys(case.setting.sizes, len(EXTREMES))))
+def extreme_case(plan, numbers, step):
+    """In float32, each input `step` places on. Paddle's forward gives the saved output."""
+    case = next(e for e in plan.samples if len(e.shape) == 1 and not e.setting.facts)
+    case = draw_case(replace(case.setting, sizes=dict.fromkeys(case.setting.sizes, len(numbers))))
     values = {
-        name: np.array(EXTREMES, np.float32) if array.dtype == float else array
-        for name, array in case.inputs.items()
+        name: np.roll(np.float32(numbers), step * i) if array.dtype == float else array
+        for i, (name, array) in enumerate(case.inputs.items())
     }
     tensors = {k: v.astype(np.float32) if v.dtype == float else v for k, v in case.tensors.items()}
     tensors |= {name: array for name, array in values.items() if name in tensors}
@@ -155,7 +170,7 @@ def kernel_gradients(plan, case):
         arguments["seeds"] = [np.float32(each) for each in arguments["seeds"]]
     try:
         return eager_gradients(**arguments)[0]
-    except (ValueError, NameError):
+    except (ValueError, RuntimeError, NameError):
         return None
 
 
@@ -177,7 +192,10 @@ def agree(actual, wanted, tolerance):
 def check_kernel(call, name, api):
     plan, rng = plan_of(name), random.Random(0)
     outputs, compared, faults = plan.listed.entry.outputs, 0, []
-    groups = [plan.samples, list(empty_cases(plan)), [extreme_case(plan)]]
+    lists = OWN_EXTREMES.get(name, [EXTREMES, TINY])
+    extremes = [extreme_case(plan, each, step) for each in lists for step in (0, 1)]
+    groups = [plan.samples, list(empty_cases(plan)), extremes]
+    is_excused = KERNEL_DEFECTS.get(name, lambda *_: False)
     programs = [each for group in groups for each in rng.sample(group, min(PROGRAMS, len(group)))]
     for case in (case for group in groups for case in group):
         kernel = kernel_gradients(plan, case)
@@ -190,10 +208,12 @@ def check_kernel(call, name, api):
                 actual = results[outputs.index(pointer)]
                 theirs = (kernel or {}).get(pointer.removesuffix("_grad"))
                 is_right = derived is None or agree(actual, derived, 1e-9)
-                matches = theirs is None or agree(actual, theirs, 1e-6 if derived is not None else 1e-4)
-                if not is_right or not (matches or KERNEL_DEFECTS.get(name, lambda _: False)(case)):
+                matches = theirs is None or agree(
+                    actual, theirs, 1e-6 if derived is not None else 1e-4
+                )
+                if not is_right or not (matches or is_excused(case, pointer)):
                     faults.append((route, pointer, case.tensors, case.attributes, actual, theirs))
-    assert faults[:1] == [], f"{len(faults)} faults {faults[:1]}"
+    assert not faults, f"{len(faults)} faults, such as {faults[0]}"
     assert compared > len(plan.samples) // 4
 
 

@@ -314,7 +314,7 @@ def amin(x):
 
 @_operator(
     _REDUCTION, "x, out, out_grad, int[] axis, bool keepdim, bool reduce_all", _PIR,
-    forward=f"Tensor x, int[] axis = {{0}}, {_FLAGS}",
+    call="x, axis, keepdim, reduce_all",
 )  # fmt: skip
 def logsumexp(x):
     return x.logsumexp("*d")

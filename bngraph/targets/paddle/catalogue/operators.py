@@ -60,7 +60,9 @@ class Listed:
     def checked_entry(self) -> Entry:
         """The checker gives `grad_<input>_grad` that input's shape, as in a double grad."""
         name = f"grad_{self.shaped_like}_grad" if self.shaped_like else "out_grad"
-        renamed = (replace(e, name=name) if e.name == "out_grad" else e for e in self.entry.arguments)
+        renamed = (
+            replace(e, name=name) if e.name == "out_grad" else e for e in self.entry.arguments
+        )
         return replace(self.entry, arguments=tuple(renamed))
 
 
