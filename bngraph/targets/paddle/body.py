@@ -11,6 +11,7 @@ from bngraph.codegen.program import (
     ModeProgram,
     Variable,
     count_reads,
+    filling,
     inline,
     load,
     loaded_name,
@@ -18,7 +19,7 @@ from bngraph.codegen.program import (
 )
 from bngraph.codegen.wrapping import CPP_WIDTH
 from bngraph.errors import OptionError
-from bngraph.graph.node import Node, walk
+from bngraph.graph.node import ZERO, Node, walk
 from bngraph.graph.patterns import Item, Pattern
 from bngraph.targets.frame import pattern_of
 from bngraph.targets.paddle.cases import CaseConditions, CppCase
@@ -303,8 +304,10 @@ class CppBody:
         return self.printer.widens and is_plain and variable.modes == self.conditions.all
 
     def _is_brief(self, variable: Variable, uses: int) -> bool:
-        """A load whose name would add nothing."""
+        """A load or a constant whose name would add nothing."""
         value, *others = variable.cases
+        if not others and filling(value) is ZERO:
+            return True
         if others or not (name := loaded_name(value)):
             return False
         argument = self.printer.arguments[name, value.axes]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from bngraph.codegen.blocks import Block, Branch, Statement
 from bngraph.codegen.names import ascii_identifier, ascii_text, listing, paragraph
 from bngraph.codegen.printing import formula_lines, formulas_by_mode
-from bngraph.codegen.program import filled, filling, variable, variable_name
+from bngraph.codegen.program import Variable, filled, filling, loaded_name, variable, variable_name
 from bngraph.errors import OptionError
 from bngraph.graph.node import Node, walk
 from bngraph.targets.paddle.body import CppBody
@@ -74,10 +74,8 @@ class GradRule(CppBody):
 
     def _computation(self) -> Block:
         variables = {each.name: each for each in self.merge(results_are_read=False)}
-        values, passed_on = {}, set()
+        values, passed_on = {}, {e for e in self.goals.values() if _may_be_shared(e, variables)}
         for goal in self.goals.values():
-            if any((filling(each) or each).op == "input" for each in variables[goal].cases):
-                passed_on.add(goal)
             value, *others = variables[goal].cases
             values[goal] = variable(goal, value) if others or value.args else value
             if values[goal] is value:
@@ -93,7 +91,7 @@ class GradRule(CppBody):
             block.append(Branch([(LOGIC.all_of([wanted[goal], is_given]), body)]))
         return block
 
-    def _store(self, name: str, value: Node, may_be_given: bool) -> Statement:
+    def _store(self, name: str, value: Node, may_be_shared: bool) -> Statement:
         tensor, pattern = self.operator.tensor_of(name), self.layer.signature.inputs[name].pattern
         holder = self.names[tensor] if tensor else self._leading
         like = Holder(holder, pattern, tensor in self.entry.optional)
@@ -101,8 +99,8 @@ class GradRule(CppBody):
         shaped = self.printer.shaped(value, pattern, model)
         # `set_output` takes a tensor over, so one that is also something else is copied.
         is_shared = variable_name(value) != self.goals[name] and shaped == self.printer.code(value)
-        # The older system renames it, so there an argument is copied even if it may be reshaped.
-        is_shared |= may_be_given and self.printer.api == "prim"
+        # The older system renames it, so there it is copied if it is shared in any case.
+        is_shared |= may_be_shared and self.printer.api == "prim"
         if self.layer.signature.inputs[name].broadcasts:
             if model is None:
                 raise OptionError(f"the gradient of {name} needs its shape: add it to the args")
@@ -170,3 +168,13 @@ class GradRule(CppBody):
         if conditions := dict.fromkeys(each for plan in self.plans for each in plan.conditions):
             notes.append(f"Rewritten in the tensors at hand: {'; '.join(conditions)}.")
         return list(map(ascii_text, notes))
+
+
+def _may_be_shared(name: str | None, variables: Mapping[str, Variable]) -> bool:
+    """Whether a variable may hold an argument, or a tensor that another gradient is too."""
+    if name not in variables or len(variables[name].goals) > 1:
+        return name is not None
+    values = (filling(each) or each for each in variables[name].cases)
+    return any(
+        loaded_name(each) or _may_be_shared(variable_name(each), variables) for each in values
+    )

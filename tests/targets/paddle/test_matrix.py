@@ -64,10 +64,10 @@ KERNEL_DEFECTS = {
     "prod": has_zero,
     "p_norm": has_epsilon_or_tied_norm,
     "masked_fill": lambda _, pointer: pointer == "value_grad",
-    "swish": lambda case, _: (case.inputs["x"] > 1e20).any(),
+    **dict.fromkeys(["swish", "swiglu"], lambda case, _: (case.inputs["x"] > 1e20).any()),
     "maximum_double": has_tie,
     "minimum_double": has_tie,
-    "multiply_double": lambda case, _: not case.inputs["grad_out"].size,
+    **dict.fromkeys(["multiply_double", "add_triple"], lambda case, _: 0 in case.shape),
 }
 
 

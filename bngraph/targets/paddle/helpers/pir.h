@@ -56,11 +56,12 @@ class FrameHelper {
  public:
   FrameHelper(const std::vector<int64_t>& dims,
               const std::function<Tensor(int64_t)>& extent)
-      : dims_(dims), extent_(extent) {}
+      : dims_(dims), extent_(extent), known_(dims.size()) {}
 
   explicit FrameHelper(const Tensor& x)
-      : FrameHelper(x.shape(), [x](int64_t i) {
-          return get_slice<T>(shape64<T>(x), i);
+      : FrameHelper(x.shape(), [x, shape = Tensor()](int64_t i) mutable {
+          if (!shape.defined()) shape = shape64<T>(x);
+          return get_slice<T>(shape, i);
         }) {}
 
   Tensor Reshape(const Tensor& t, const std::vector<int64_t>& shape) const {
@@ -104,7 +105,9 @@ class FrameHelper {
 
  private:
   Tensor Extent(const std::vector<int64_t>& shape, int64_t i) const {
-    return shape[i] < 0 ? extent_(i) : full<T>({1}, shape[i], DataType::INT64);
+    if (shape[i] >= 0) return full<T>({1}, shape[i], DataType::INT64);
+    if (!known_[i].defined()) known_[i] = extent_(i);
+    return known_[i];
   }
 
   Tensor ShapeTensor(const std::vector<int64_t>& shape) const {
@@ -117,4 +120,5 @@ class FrameHelper {
 
   std::vector<int64_t> dims_;
   std::function<Tensor(int64_t)> extent_;
+  mutable std::vector<Tensor> known_;
 };
