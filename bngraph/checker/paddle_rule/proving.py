@@ -10,18 +10,16 @@ from typing import Any
 import numpy as np
 
 from bngraph.checker.paddle_rule.cases import CaseRoute, PaddleCase, draw_case, subsets
+from bngraph.checker.paddle_rule.equating import prove_recorded, tests_passed
 from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.recording import HANGS, Recorder, RuleRecording
 from bngraph.checker.paddle_rule.scalars import CallPath
-from bngraph.checker.paddle_rule.settings import UNSET, CallSetting
+from bngraph.checker.paddle_rule.settings import CallSetting
 from bngraph.checker.paddle_rule.tensors import HALVES, Recorded, UnknownError
 from bngraph.checker.paddle_rule.worker import WorkerOutcome
-from bngraph.checker.proof import OPEN, Proof, prove_path
-from bngraph.frontends.axes import Dims, Value
-from bngraph.frontends.traces import Traced
+from bngraph.checker.proof import Proof
 from bngraph.graph.evaluation import Array
-from bngraph.graph.node import Node, apply, const, input_node, walk
-from bngraph.graph.selection import conjunction
+from bngraph.graph.node import walk
 
 _TIE_SAMPLES = 3
 _MOST_WAYS = 600
@@ -98,14 +96,17 @@ class Explorer:
         if len(seen) > _MOST_WAYS:
             self.evidence.obstacle = f"its tests make more than {_MOST_WAYS} ways through it"
             return
-        undecided = case.expected.keys() - self._wrong
-        proofs = (self.evidence.proofs.get((before, pointer)) for pointer in undecided)
+        own, others = _other_ways(case, path)
+        proofs = {each: self.evidence.proofs.get((before, each)) for each in case.expected}
+        unproved = {each for each, proof in proofs.items() if proof and proof.obstacles}
+        # At some values of a float, an obstacle only makes a condition.
+        if len(own.floats) == len(self.match.operator.attributes.floats) and not own.asides():
+            self._lost |= unproved
         is_usual = case.dtype == self.dtypes[0] and case.route in ("static", "dynamic")
-        for seed in range(_TIE_SAMPLES * (is_usual and any(e and e.obstacles for e in proofs))):
+        for seed in range(_TIE_SAMPLES * (is_usual and not unproved <= self._wrong)):
             self._record(
                 replace(draw_case(setting, True, seed), route=case.route, dtype=case.dtype)
             )
-        own, others = _other_ways(case, path)
         if own is not setting:
             cases = self.evidence.cases
             cases[before:] = [replace(each, setting=own) for each in cases[before:]]
@@ -131,9 +132,7 @@ class Explorer:
             evidence.outcomes.append([np.asarray(e.array, float) if e else None for e in results])
             for pointer, result in zip(outputs, results, strict=True):
                 if result and pointer in wanted:
-                    tensor = self.match.operator.tensor_of(case.setting.gradients[pointer][0])
-                    if result.dtype != (case.dtype_of(tensor) if tensor else case.dtype):
-                        evidence.wrong_dtypes.add((index, pointer))
+                    self._check_dtype(index, pointer, result.dtype)
                     if (result, pointer) not in compared:
                         compared.add((result, pointer))
                         if _differs(result.array, case.expected[pointer]):
@@ -148,23 +147,31 @@ class Explorer:
             evidence.warnings[f"{warning}: widen it with ConvertToMT"] = None
         return recording
 
+    def _check_dtype(self, index: int, pointer: str, dtype: str) -> None:
+        case, operator = self.evidence.cases[index], self.match.operator
+        tensor = operator.tensor_of(case.setting.gradients[pointer][0])
+        if dtype == (case.dtype_of(tensor) if tensor else case.dtype):
+            return
+        # With no entry, it is only a guess that the forward saves its statistics in float32.
+        is_guessed = case.setting.statistics and not operator.entry.forward
+        if is_guessed and dtype == "float32" and case.dtype in HALVES:
+            self.evidence.conditions[f"the dtype is not {case.dtype}"] = None
+        else:
+            self.evidence.wrong_dtypes.add((index, pointer))
+
     def _prove(self, case: PaddleCase, pointer: str, result: Recorded, path: CallPath) -> Proof:
         setting = case.setting
         (name, dims), reference = setting.gradients[pointer], setting.reference
         if path.doubt:
             return Proof(obstacles={name: f"tracing stopped: {path.doubt}"})
-        taken = _tests_passed(case, path)
+        taken = tests_passed(case, path)
         key = (
             result.value, dims, name, reference.gradients[name], reference.untaken, *taken,
             *setting.pinned.items(), *reference.fixed_floats.items(),
         )  # fmt: skip
         if key not in self._proofs:
             is_lost = pointer in self._lost
-            proof = self._proofs[key] = _proof(setting, name, result.value, dims, is_lost, taken)
-            # At some values of a float, an obstacle only makes a condition.
-            is_whole = len(setting.floats) == len(self.match.operator.attributes.floats)
-            if proof.obstacles and is_whole and not setting.spans and not path.bounds:
-                self._lost.add(pointer)
+            self._proofs[key] = prove_recorded(setting, name, result.value, dims, is_lost, taken)
         return self._proofs[key]
 
 
@@ -183,25 +190,14 @@ def _other_ways(case: PaddleCase, path: CallPath) -> tuple[CallSetting, list[Cal
         if low < value < high or is_unbounded or (math.isinf(value) and value in (low, high)):
             others.append(setting.with_float(name, value))
     for theirs, node in setting.floats.items():
-        (low, high), value = setting.span(node.attr), case.attributes[theirs]
+        (low, high), value = setting.span(node.attr), case.number(theirs)
         inner = sorted(each for each in path.bounds.get(node.attr, ()) if low < each < high)
         for below, above in itertools.pairwise([low, *inner, high] if inner else ()):
-            if isinstance(value, float) and below < value < above:
+            if below < value < above:
                 own = own.with_span(node.attr, below, above)
             else:
                 others.append(setting.with_span(node.attr, below, above))
     return own, others
-
-
-def _tests_passed(case: PaddleCase, path: CallPath) -> list[Node]:
-    """What is known of the floats on this path. `_other_ways` covers where it does not hold."""
-    tests = []
-    for theirs, node in case.setting.floats.items():
-        value, bounds = float(np.float64(case.attributes[theirs])), path.bounds.get(node.attr, ())
-        for bound in (each for name, each in path.floats if name == node.attr):
-            sides = (node, const(bound))[:: -1 if bound in bounds and value < bound else 1]
-            tests.append(apply("gt" if bound in bounds else "ne", *sides))
-    return tests
 
 
 def _differs(actual: Array, expected: Array) -> bool:
@@ -211,21 +207,3 @@ def _differs(actual: Array, expected: Array) -> bool:
     return bool(
         (abs(actual[defined] - expected[defined]) > 1e-6 + 1e-4 * abs(expected[defined])).any()
     )
-
-
-def _proof(
-    setting: CallSetting, name: str, got: Value, dims: Dims, is_lost: bool, taken: Sequence[Node]
-) -> Proof:
-    if got.dims != dims:
-        return Proof(obstacles={name: "the result has other axes than the input"})
-    if input_node(UNSET) in walk([got.node]):
-        return Proof(obstacles={name: "it reads a tensor whose data Paddle does not keep"})
-    traced = Traced({name: got.node}, pinned=setting.pinned)
-    if is_lost:
-        return Proof(traced, obstacles={name: OPEN})
-    proof = prove_path(setting.reference, traced)
-    if taken and (proof.obstacles or proof.conditions[name]):
-        gated = apply("where", conjunction(taken), got.node, setting.reference.gradients[name])
-        narrower = prove_path(setting.reference, replace(traced, gradients={name: gated}))
-        return proof if narrower.obstacles else narrower
-    return proof
