@@ -190,7 +190,7 @@ class CppGeometry:
             " ".join(self._filled): self._filling_loop(),
             **self._vectors,
             "extent": self._extent_function(),
-            self.helper: [f"const FrameHelper<T> {self.helper}({source});"],
+            self.helper: [f"FrameHelper<T> {self.helper}({source});"],
         }
 
     def _filling_loop(self) -> list[str]:

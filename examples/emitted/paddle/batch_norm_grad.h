@@ -47,7 +47,7 @@ void batch_norm_grad(const Tensor& x,
   auto along_c = [&](const Tensor& t) {
     return AlongAxis<T>(ConvertToMT<T>(t), c_axis, rank);
   };
-  const FrameHelper<T> frame(x);
+  FrameHelper<T> frame(x);
 
   Tensor mean, inv_std;
   if (use_running_stats) {

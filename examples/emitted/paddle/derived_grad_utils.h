@@ -143,7 +143,7 @@ Tensor KeepDims(const Tensor& t,
 }
 
 // The dimensions that a rule computes in. A shape has, for each of them, its
-// extent or 1. `extent` gives one that is dynamic.
+// extent or 1. A dynamic one comes from `extent`, or else from `x`.
 template <typename T>
 class FrameHelper {
  public:
@@ -152,19 +152,16 @@ class FrameHelper {
       : dims_(dims), extent_(extent), known_(dims.size()) {}
 
   explicit FrameHelper(const Tensor& x)
-      : FrameHelper(x.shape(), [x, shape = Tensor()](int64_t i) mutable {
-          if (!shape.defined()) shape = shape64<T>(x);
-          return get_slice<T>(shape, i);
-        }) {}
+      : dims_(x.shape()), x_(x), known_(dims_.size()) {}
 
-  Tensor Reshape(const Tensor& t, const std::vector<int64_t>& shape) const {
+  Tensor Reshape(const Tensor& t, const std::vector<int64_t>& shape) {
     if (has_dynamic_shape(shape)) {
       return backend::reshape<T>(t, ShapeTensor(shape));
     }
     return reshape<T>(t, shape);
   }
 
-  Tensor Expand(const Tensor& t, const std::vector<int64_t>& shape) const {
+  Tensor Expand(const Tensor& t, const std::vector<int64_t>& shape) {
     if (has_dynamic_shape(shape)) {
       return backend::expand<T>(t, ShapeTensor(shape));
     }
@@ -173,7 +170,7 @@ class FrameHelper {
 
   Tensor Gather(const Tensor& t,
                 const std::vector<int64_t>& axes,
-                const std::vector<int64_t>& merged) const {
+                const std::vector<int64_t>& merged) {
     if (has_dynamic_shape(dims_, axes)) {
       auto extent = [this](int64_t i) { return Extent(dims_, i); };
       return backend::reshape<T>(
@@ -183,7 +180,7 @@ class FrameHelper {
     return reshape<T>(t, MergedExtents<int64_t>(axes, merged, extent));
   }
 
-  Tensor Count(const std::vector<int64_t>& axes, DataType dtype) const {
+  Tensor Count(const std::vector<int64_t>& axes, DataType dtype) {
     if (has_dynamic_shape(dims_, axes)) {
       Tensor product = Extent(dims_, axes[0]);
       for (size_t i = 1; i < axes.size(); ++i) {
@@ -197,13 +194,15 @@ class FrameHelper {
   }
 
  private:
-  Tensor Extent(const std::vector<int64_t>& shape, int64_t i) const {
+  Tensor Extent(const std::vector<int64_t>& shape, int64_t i) {
     if (shape[i] >= 0) return full<T>({1}, shape[i], DataType::INT64);
-    if (!known_[i].defined()) known_[i] = extent_(i);
+    if (known_[i].defined()) return known_[i];
+    if (!extent_ && !x_shape_.defined()) x_shape_ = shape64<T>(x_);
+    known_[i] = extent_ ? extent_(i) : get_slice<T>(x_shape_, i);
     return known_[i];
   }
 
-  Tensor ShapeTensor(const std::vector<int64_t>& shape) const {
+  Tensor ShapeTensor(const std::vector<int64_t>& shape) {
     std::vector<Tensor> extents;
     for (size_t i = 0; i < shape.size(); ++i) {
       extents.push_back(Extent(shape, i));
@@ -213,7 +212,8 @@ class FrameHelper {
 
   std::vector<int64_t> dims_;
   std::function<Tensor(int64_t)> extent_;
-  mutable std::vector<Tensor> known_;
+  Tensor x_, x_shape_;
+  std::vector<Tensor> known_;
 };
 
 }  // namespace primitive

@@ -26,7 +26,6 @@ from bngraph.checker.paddle_rule.recording import Recorder, build_recorder
 from bngraph.checker.paddle_rule.settings import call_settings
 from bngraph.checker.paddle_rule.source import find_function
 from bngraph.targets.paddle.catalogue import CATALOGUE, coverage
-from bngraph.targets.paddle.helpers import helper_text
 
 KEYS = [
     (name, "pir" if file == "details.h" else "prim")
@@ -87,9 +86,9 @@ def functions(request, tmp_path_factory):
     chosen = [getattr(each, "callspec", None) for each in items]
     folder, found = tmp_path_factory.mktemp("rules"), {}
     for name, api in dict.fromkeys(each.params["key"] for each in chosen):
-        text = bg.emit(rule_of(name), to="paddle", paddle_api=api)[f"{name}_grad.h"]
-        (path := folder / f"{name}_{api}.h").write_text(text)
-        found[name, api] = find_function(path, None)
+        for file, text in bg.emit(rule_of(name), to="paddle", paddle_api=api).items():
+            (folder / file).write_text(text)
+        found[name, api] = find_function(folder / f"{name}_grad.h", None)
     return found
 
 
@@ -101,8 +100,7 @@ def program(functions, tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_wheel(functions, tmp_path_factory):
     """One library, in which a warning from a rule or from its header is an error."""
-    units = [Unit(helper_text(api), (), api) for api in ("pir", "prim")]
-    units += [
+    units = [
         Unit(f"namespace v{i} {{\n{each.text}\n}}", (f"v{i}::{each.name}",), api)
         for i, ((_, api), each) in enumerate(functions.items())
     ]
