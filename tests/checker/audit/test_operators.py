@@ -37,6 +37,29 @@ def test_a_known_defect_is_found_and_its_script_fails(op):
         assert done.returncode and re.search("AssertionError|InvalidArgumentError", done.stderr)
 
 
+@pytest.mark.sample(0)
+@pytest.mark.parametrize(
+    ("op", "engine", "condition"),
+    [
+        ("p_norm", "kernel", "epsilon is 0.25"),
+        ("masked_fill", "kernel", ""),
+        ("maximum_double", "eager, prim on", "zeros and ties"),
+    ],
+)
+def test_idle_attributes_and_higher_orders_are_checked(op, engine, condition):
+    findings = audit_operators(op).findings
+    finding = next(e for e in findings if e.engines == [engine] and condition in e.condition)
+    done = subprocess.run([sys.executable, "-c", finding.script], capture_output=True, text=True)
+    assert "AssertionError" in done.stderr
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize("op", ["var", "div_scale", "reduce_as", "tanh_triple"])
+def test_nothing_is_found_in_what_is_right(op):
+    report = audit_operators(op)
+    assert (report.findings, report.not_checked) == ([], [])
+
+
 @pytest.mark.parametrize(
     ("op", "status"), [pytest.param("tanh", 0, marks=pytest.mark.sample(0)), ("pow", 1)]
 )

@@ -73,3 +73,18 @@ def test_the_header_beside_a_rule_is_the_one_that_is_checked(tmp_path, capsys):
 )
 def test_a_parameter_is_declared_as_in_paddles_rule(name, parameter):
     assert parameter in emitted(name)[f"{name}_grad.h"]
+
+
+@pytest.mark.parametrize(
+    ("name", "absent"),
+    [
+        *((name, "MaxOver") for name in ("logsumexp", "amin", "p_norm")),
+        ("erf", "sqrt<T>"),
+        ("pow", "Where"),
+        ("dropout", "equal<T>"),
+        ("abs", "greater_than"),
+        ("relu", "ConvertToMT"),
+    ],
+)
+def test_what_needs_no_operation_gets_none(name, absent):
+    assert absent not in emitted(name)[f"{name}_grad.h"]
