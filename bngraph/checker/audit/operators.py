@@ -22,6 +22,7 @@ from bngraph.checker.paddle_rule.matching import Match
 from bngraph.checker.paddle_rule.proving import Evidence
 from bngraph.checker.paddle_rule.settings import CallSetting, call_settings
 from bngraph.checker.paddle_rule.worker import WorkerOutcome, run_calls
+from bngraph.codegen.names import identifiers_in
 from bngraph.errors import BackendError, OptionError
 from bngraph.graph.evaluation import Array
 from bngraph.graph.node import INFINITY
@@ -109,7 +110,12 @@ class OperatorPlan:
         return ("static", "dynamic") if case.shape else ("static",)
 
     def _samples(self) -> Iterator[PaddleCase]:
+        # A rule may have an input that Paddle's operator lacks, only to broadcast against.
+        inputs = set(self.listed.rule.signature.broadcasting if self.listed.call else ())
+        unpassed = inputs - identifiers_in(self.listed.call or "")
         for setting in call_settings(self.match, {}):
+            if any(phrase.split()[0] in unpassed for phrase in setting.facts):
+                continue
             yield from (draw_case(setting, has_ties) for has_ties in (False, True))
             if not self.match.operator.attributes.position:
                 yield draw_case(setting, in_unit=True)

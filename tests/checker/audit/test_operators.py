@@ -54,7 +54,7 @@ def test_idle_attributes_and_higher_orders_are_checked(op, engine, condition):
 
 
 @pytest.mark.sample(0)
-@pytest.mark.parametrize("op", ["var", "div_scale", "reduce_as", "tanh_triple"])
+@pytest.mark.parametrize("op", ["div_scale", "expand", "tanh_triple"])
 def test_nothing_is_found_in_what_is_right(op):
     report = audit_operators(op)
     assert (report.findings, report.not_checked) == ([], [])
