@@ -42,7 +42,7 @@ def test_a_known_defect_is_found_and_its_script_fails(op):
     ("op", "engine", "condition"),
     [
         ("p_norm", "kernel", "epsilon is 0.25"),
-        ("masked_fill", "kernel", ""),
+        ("masked_fill", "PIR composite rule", "rank=1"),
         ("maximum_double", "eager, prim on", "zeros and ties"),
     ],
 )

@@ -30,9 +30,9 @@ EDITS = [
     (r"full_scalar<T>\(1,", "full_scalar<T>(2,"),
     (r"full_scalar<T>\(0,", "full_scalar<T>(1,"),
     (r"(?<!-)\bdy \* (?!-)", "-dy * -"),
-    (r"reduce_all \|\| ", ""),
-    (r" \|\| t\.dims\(\) != to\.dims\(\)", ""),
-    (r"product \*= dims", "product += dims"),
+    (r"axis, reduce_all\)", "axis, false)"),
+    (r" \* (?=[\w(])", " + "),
+    (r" / ", " - "),
 ]
 
 
