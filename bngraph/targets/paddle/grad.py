@@ -172,7 +172,7 @@ class GradRule(CppBody):
 
 def _may_be_shared(name: str | None, variables: Mapping[str, Variable]) -> bool:
     """Whether a variable may hold an argument, or a tensor that another gradient is too."""
-    if name not in variables or len(variables[name].goals) > 1:
+    if name is None or name not in variables or len(variables[name].goals) > 1:
         return name is not None
     values = (filling(each) or each for each in variables[name].cases)
     return any(
