@@ -92,7 +92,7 @@ class OperatorPlan:
     """The calls that check one operator."""
 
     def __init__(self, listed: Listed) -> None:
-        self.listed, entry = listed, listed.checked_entry
+        self.listed, entry = listed, listed.entry
         names = {name: name for name in (*(each.name for each in entry.arguments), *entry.outputs)}
         operator = Operator(listed.rule, {}, entry, {})
         self.match = Match(operator, names, frozenset(entry.optional), frozenset())

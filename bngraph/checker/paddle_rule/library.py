@@ -16,6 +16,7 @@ from bngraph.errors import BackendError, OptionError
 from bngraph.graph.evaluation import Array
 from bngraph.support.cache import DiskCache, cache_key
 from bngraph.support.cpp import build_library, cpp_compiler
+from bngraph.targets.paddle import helpers
 
 # A custom operator on eager tensors, or a PIR program with no, the first or all extents unknown.
 Route: TypeAlias = Literal["eager", "static", "batch", "dynamic"]
@@ -40,9 +41,8 @@ def build(units: Sequence[Unit], folder: Path) -> Path:
     text = _translation_unit(units)
     operator = f"bngraph_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     library = folder / f"{operator}.so"
-    headers = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.h"))]
     installed = (paddle / "base" / "libpaddle.so").stat()
-    key = cache_key(text, headers, compiler, paddle, installed.st_size, installed.st_mtime_ns)
+    key = cache_key(text, own_headers(), compiler, paddle, installed.st_size, installed.st_mtime_ns)
     cache = DiskCache("paddle")
     if cached := cache.read(key):
         library.write_bytes(cached)
@@ -50,6 +50,12 @@ def build(units: Sequence[Unit], folder: Path) -> Path:
         _compile(compiler, paddle, text, library)
         cache.write(key, library.read_bytes())
     return library
+
+
+def own_headers() -> list[bytes]:
+    """All that a build may include, for its key in the cache."""
+    folders = Path(__file__).parent, Path(helpers.__file__).parent
+    return [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.h"))]
 
 
 def _compile(compiler: list[str], paddle: Path, text: str, library: Path) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from bngraph.checker.paddle_rule.cases import PaddleCase
 from bngraph.checker.paddle_rule.instrumenting import with_arms, with_numbers
-from bngraph.checker.paddle_rule.library import AttributeValue, compiler_errors
+from bngraph.checker.paddle_rule.library import AttributeValue, compiler_errors, own_headers
 from bngraph.checker.paddle_rule.scalars import CallPath, Quantity
 from bngraph.checker.paddle_rule.source import CppFunction
 from bngraph.checker.paddle_rule.tensors import (
@@ -62,8 +62,7 @@ def _build(functions: Sequence[CppFunction], texts: Sequence[str], folder: Path)
     text = "\n".join(
         [*lines, "int main(int, char** words) { using recorder::Serve;", *calls, "}\n"]
     )
-    headers = [(_HERE / name).read_bytes() for name in ("recorder.h", "numbers.h")]
-    cache, key = DiskCache("paddle"), cache_key(text, headers, compiler)
+    cache, key = DiskCache("paddle"), cache_key(text, own_headers(), compiler)
     if cached := cache.read(key):
         program.write_bytes(cached)
         program.chmod(0o700)

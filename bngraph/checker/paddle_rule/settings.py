@@ -195,6 +195,8 @@ class _Builder:
         tensors = {k: self._tensor(k, stretched, any(kept.values())) for k in entry.tensors}
         # In a double grad, what arrives for an input's gradient has that input's shape.
         following = {f"grad_{name}_grad": name for name in self.signature.broadcasting}
+        if (listed := listed_for(self.layer.rule)) and listed.shaped_like:
+            following[entry.tensors[-1]] = listed.shaped_like
         for theirs, name in following.items():
             if name in stretched and (whole := tensors.get(theirs)):
                 reference = stretch(reference, whole.node.attr, stretched[name])

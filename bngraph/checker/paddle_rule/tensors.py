@@ -88,6 +88,8 @@ class Primitives:
         fits += ["int32", "int64"] * (op in _PROMOTING and op != "div")
         if dtype not in fits:
             raise UnknownError(f"{name} of {dtype}")
+        if op in ("eq", "ne") and dtype in _BITS:
+            self._path.assume(f"no floats that {name} compares differ by less than its tolerance")
         return self._apply(op, dtype, *operands[:: -1 if name.startswith("less") else 1])
 
     def _apply(self, op: str, dtype: str, *operands: Recorded) -> Recorded:

@@ -69,7 +69,7 @@ def emit_paddle(
 
 def known_entry(rule: Rule) -> Entry | None:
     """The entry that a rule is checked by."""
-    return listed.checked_entry if (listed := listed_for(rule)) else builtin_entry(rule)
+    return listed.entry if (listed := listed_for(rule)) else builtin_entry(rule)
 
 
 def split_api(options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:

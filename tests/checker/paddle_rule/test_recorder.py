@@ -6,6 +6,7 @@ import pytest
 
 import bngraph as bg
 from bngraph.checker import paddle_rule
+from bngraph.targets.paddle.catalogue import CATALOGUE
 
 
 @bg.rule(x="...")
@@ -358,3 +359,27 @@ def test_a_float_that_the_forward_sets_apart_and_the_rule_does_not(tmp_path):
         return bg.where(k == math.inf, x, k * x * x)
 
     assert "when k is inf" in check(tmp_path, pointwise(), limited).outputs["dx"].diagnosis
+
+
+def test_paddles_equal_is_not_exact(tmp_path):
+    at_zero = "equal<T>(x, full_scalar<T>(0, x.dtype()))"
+    report = check(tmp_path, pointwise(result=f"where<T>({at_zero}, x - x, {RIGHT})"), scaled)
+    (condition,) = report.outputs["dx"].conditions
+    assert report.verdict == "proved" and "tolerance" in condition
+
+
+def test_a_cotangent_is_broadcast_under_the_users_own_entry(tmp_path):
+    entry, rule = tmp_path / "backward.yaml", tmp_path / "rule.h"
+    entry.write_text(
+        "- backward_op : reduce_as_grad\n"
+        "  args : (Tensor x, Tensor target, Tensor out_grad)\n"
+        "  output : Tensor(x_grad)\n"
+    )
+    rule.write_text("""template <typename T>
+void reduce_as_grad(const Tensor& x, const Tensor& target, const Tensor& out_grad, Tensor* x_grad) {
+  by_pass<T>(out_grad, x_grad);
+}""")
+    report = paddle_rule.verify_paddle_rule(
+        rule, None, CATALOGUE["reduce_as"].rule, signature=entry
+    )
+    assert "wrong shape" in report.outputs["dx"].diagnosis

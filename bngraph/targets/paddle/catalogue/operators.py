@@ -4,7 +4,7 @@ The entries are interface declarations from PaddlePaddle/Paddle (Apache License 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from bngraph.graph.definition import Rule
@@ -55,15 +55,6 @@ class Listed:
         }
         text = "\n".join(f"{key} : {value}" for key, value in fields.items() if value)
         return parse_entry(text, f"{self.name}_grad")
-
-    @cached_property
-    def checked_entry(self) -> Entry:
-        """The checker gives `grad_<input>_grad` that input's shape, as in a double grad."""
-        name = f"grad_{self.shaped_like}_grad" if self.shaped_like else "out_grad"
-        renamed = (
-            replace(e, name=name) if e.name == "out_grad" else e for e in self.entry.arguments
-        )
-        return replace(self.entry, arguments=tuple(renamed))
 
 
 CATALOGUE: dict[str, Listed] = {}
