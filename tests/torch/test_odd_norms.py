@@ -46,7 +46,7 @@ def squeezed_tanh(x):
 
 
 @pytest.mark.parametrize(
-    "after", [nn.Flatten(), nn.Dropout(0), flat_relu, by_rank, squeezed_tanh, torch.detach], ids=str
+    "after", [nn.Flatten(), nn.Dropout(0), flat_relu, by_rank, squeezed_tanh, torch.detach]
 )
 def test_what_only_looks_elementwise_on_a_matrix_is_not_fused(after):
     (stock, ours), x = pair(NormThen(after), fuse=True), rand(3, 1, 4, 5)
