@@ -65,12 +65,13 @@ def convert(
     report = _Report()
     model = _replace_extras(model, extra or {}, report)
     modules, holding, causes = list(model.named_modules()), set[nn.Module](), {}
+    has_own_code = any(not class_of(m).__module__.startswith("torch.nn.") for _, m in modules)
     # Children first: only the innermost norm is taken, and a parent's guards name their classes.
     for _, module in reversed(modules):
         if any(child in holding for child in module.children()):
             holding.add(module)
         if isinstance(module, tuple(DROP_INS)) or (module not in holding and _is_own_norm(module)):
-            causes[module] = _convert_layer(module, fuse)
+            causes[module] = _convert_layer(module, fuse, Notes(keeps_stock_strides=has_own_code))
             holding.add(module)
         elif fuse and module in holding:
             causes[module] = _fuse(module)
@@ -174,15 +175,15 @@ def _replace_extras(model: nn.Module, extra: Mapping[type, Factory], report: _Re
     return swap(model, made)
 
 
-def _convert_layer(module: nn.Module, fuse: bool) -> str | None:
+def _convert_layer(module: nn.Module, fuse: bool, notes: Notes) -> str | None:
     """Returns why a norm was left alone, if it was."""
     if isinstance(module, LazyModuleMixin) and module.cls_to_become in DROP_INS:
         module.cls_to_become = DROP_INS[module.cls_to_become]
-        vars(module)[CONVERTED] = Notes()
+        vars(module)[CONVERTED] = notes
         return None
     if fuse and isinstance(module, BatchNormAct):
         restore(module)
-    kind, owner, notes = class_of(module), owner_of_forward(module), Notes()
+    kind, owner = class_of(module), owner_of_forward(module)
     if issubclass(kind, Converted) or (Replacement.of(module) and owner not in DROP_INS):
         return None
     if "forward" in vars(module):

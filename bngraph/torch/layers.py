@@ -77,7 +77,8 @@ def _library(layer: nn.Module) -> Any:
 
 def _as_stock_reads(layer: nn.Module, input: Tensor) -> Tensor:
     """PyTorch's layer and instance norms undo channels-last, and a model may `view` the result."""
-    is_image = CONVERTED in layer.__dict__ and type(input) is Tensor and input.dim() > 3
+    notes = layer.__dict__.get(CONVERTED)
+    is_image = notes and notes.keeps_stock_strides and type(input) is Tensor and input.dim() > 3
     return input.contiguous() if is_image and not input.is_nested else input
 
 

@@ -22,6 +22,8 @@ class Notes:
 
     rule: str = ""
     left: str = ""
+    # The model has code of its own, which may count on the strides of the stock layer's result.
+    keeps_stock_strides: bool = False
 
 
 class Converted(nn.Module):

@@ -93,12 +93,17 @@ def test_an_activation_that_stands_apart_is_fused(make):
     assert_same_steps(stock, ours, x)
 
 
+class Viewing(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).view(len(x), -1)
+
+
 @pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize("norm", [nn.LayerNorm([4, 2, 5]), nn.InstanceNorm2d(4)], ids=str)
 def test_a_result_that_can_be_viewed_stays_so(norm, fuse):
-    stock, ours = pair(nn.Sequential(norm, nn.SiLU()), fuse=fuse)
+    stock, ours = pair(Viewing(nn.Sequential(norm, nn.SiLU())), fuse=fuse)
     x = rand(3, 4, 2, 5).contiguous(memory_format=torch.channels_last)
-    assert_close(ours(x).view(3, -1), stock(x).view(3, -1))
+    assert_close(ours(x), stock(x))
 
 
 class ConfiguredNorm(nn.Module):
