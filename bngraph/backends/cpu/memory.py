@@ -24,7 +24,7 @@ from bngraph.backends.cpu.values import (
 )
 from bngraph.schedule.arrays import ITEM_BYTES
 
-STREAM_ALIGNMENT = 16
+STREAM_ALIGNMENT, LINE_BYTES = 16, 64
 STORED_AS: dict[str, Type] = {
     "float16": HALF,
     "bfloat16": SHORT,
@@ -80,9 +80,9 @@ class Address:
         for lane, offset in reversed(list(enumerate(offsets))):
             self.builder.store(vector.lane(lane).raw, (self + offset).raw, align=1)
 
-    def prefetch(self) -> None:
-        """Into the core's second cache. It never faults, whatever the address."""
-        call(self.builder, "llvm.prefetch.p0", VOID, self.raw, INT(0), INT(2), INT(1))
+    def prefetch(self, cache: int) -> None:
+        """Into the core's first or second cache. It never faults, whatever the address."""
+        call(self.builder, "llvm.prefetch.p0", VOID, self.raw, INT(0), INT(4 - cache), INT(1))
 
 
 def _decoded(stored: Vector, dtype: str) -> Vector:

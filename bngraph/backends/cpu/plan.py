@@ -26,7 +26,8 @@ _FUSIONS = (
     Fusions(columns=True),
     Fusions(),
 )
-_PREFETCH_BYTES = 8 << 10
+# How far the prefetches of all large inputs together run ahead of a sweep.
+_PREFETCH_BYTES = 4 << 10
 # Results go past the cache once the next layer could not find them there.
 _STREAM_BYTES, _SHORTEST_STREAM_BYTES = 8 << 20, 512
 
@@ -108,7 +109,7 @@ class _Planner:
         columns = bool(group.column_sums)
         tiling = tiling_of(layout, self.host, element_bytes, slab_capacity(group), period, columns)
         words = self.loop_words(layout, tiling) | self.place_shares(group, layout, tiling)
-        words |= self.hints(group, layout, tiling)
+        words |= self.hints(group, layout, tiling, element_bytes)
         roots = [node for level in range(group.sweeps) for node in group.coefficients(level)]
         roots += [each.term for step in group.rounds for each in step.accumulators]
         for node in walk([*roots, *(store.node for store in group.cell_stores)]):
@@ -189,17 +190,19 @@ class _Planner:
                 words["stride", key, store.name] = storage.strides[(loop.dims or [(axis, 1)])[-1]]
         return words
 
-    def hints(self, group: Group, layout: LoopNest, tiling: CpuTiling) -> Words:
+    def hints(self, group: Group, layout: LoopNest, tiling: CpuTiling, element_bytes: int) -> Words:
         """How far ahead each sweep prefetches, and whether results bypass the cache."""
         words: Words = {}
+        near = _PREFETCH_BYTES // element_bytes
         for name, levels in group.readers.items():
-            near = _PREFETCH_BYTES // self.storage[name].item_bytes
-            slab = tiling.slab * layout.inner.strides[name]
-            if layout.across:
-                ahead = max(tiling.piece_run * layout.run.strides[name], near)
-            else:
-                ahead = max(slab, near) if tiling.resident else near
-            words |= {("ahead", level, name): ahead for level in levels}
+            piece = tiling.piece_run * layout.run.strides[name] if layout.across else 0
+            words |= {("ahead", level, name): max(piece, near) for level in levels}
+            if tiling.resident and len(levels) > 1 and not layout.across:
+                # The last sweep finds its slab in the cache, and fetches the next as it writes.
+                # Short rows with column sums spend most of their time before it.
+                fetching = levels if group.column_sums and tiling.slab > 1 else [max(levels)]
+                slab = tiling.slab * layout.inner.strides[name]
+                words |= {("ahead", level, name): max(slab, near) for level in fetching}
         kept = {*self.call.program.given, *self.schedule.temporaries, *group.readers}
         new = [store.name for store in group.element_stores if store.name not in kept]
         if new and len(new) == len(group.element_stores):

@@ -11,6 +11,7 @@ from typing import Any
 from bngraph.backends.cpu import jit
 from bngraph.backends.cpu.host import Host, this_host
 from bngraph.backends.cpu.kernel import kernel_text
+from bngraph.backends.cpu.memory import LINE_BYTES
 from bngraph.backends.cpu.plan import CpuKernel, CpuLaunch, CpuPlan, plan_cpu
 from bngraph.backends.cpu.slab import Variant
 from bngraph.backends.cpu.threads import launcher
@@ -21,7 +22,7 @@ from bngraph.backends.supplying import on_slices
 from bngraph.errors import BackendError
 from bngraph.schedule.arrays import Call, Storage, contiguous
 
-_HUGE_PAGE_BYTES, _LINE_BYTES = 2 << 20, 64
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def cpu_runner(call: Call, library: Library, host: Host | None = None) -> Runner:
@@ -64,8 +65,8 @@ class CpuRunner:
         self.makers = [(name, library.maker(form)) for name, form in call.forms.items()]
         self.offsets, end = {}, 0
         for name, nbytes in plan.workspace.items():
-            self.offsets[name], end = end, end + nbytes + -nbytes % _LINE_BYTES
-        self.workspace = library.maker(contiguous([end + _LINE_BYTES], "uint8")) if end else None
+            self.offsets[name], end = end, end + nbytes + -nbytes % LINE_BYTES
+        self.workspace = library.maker(contiguous([end + LINE_BYTES], "uint8")) if end else None
         sizes = {name: call.storage[name].nbytes(call.lengths) for name in call.forms}
         # NumPy asks for huge pages itself.
         self.huge = {
@@ -79,7 +80,7 @@ class CpuRunner:
         if self.workspace:
             _workspace, start = self.workspace()
             for name, offset in self.offsets.items():
-                words[name] = start + -start % _LINE_BYTES + offset
+                words[name] = start + -start % LINE_BYTES + offset
         for name, nbytes in self.huge.items():
             _ask_for_huge_pages(words[name], nbytes)
         for step in self.steps:

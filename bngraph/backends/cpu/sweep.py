@@ -11,12 +11,14 @@ from typing import NamedTuple
 from bngraph.backends.cpu.elements import ElementArithmetic, low_part, wide_terms
 from bngraph.backends.cpu.function import Register
 from bngraph.backends.cpu.layout import element_arrays
-from bngraph.backends.cpu.memory import STREAM_ALIGNMENT, Address
+from bngraph.backends.cpu.memory import LINE_BYTES, STREAM_ALIGNMENT, Address
 from bngraph.backends.cpu.slab import CELL_LANES, Slab, Variant, combined, identity
 from bngraph.backends.cpu.values import DOUBLE, FLOAT, TRUTH, Type, Vector
 from bngraph.graph.node import ONE, Node
 from bngraph.schedule.precision import Part
 from bngraph.schedule.stages import Accumulator
+
+_PAGE_BYTES = 4096
 
 
 class Place(NamedTuple):
@@ -238,9 +240,12 @@ class Sweep:
         for row in self._steps(piece.start, "rows", piece.rows):
             for line in self._steps(row, *(("run", piece.run) if across else ("inner", count))):
                 length = count if across else piece.run
-                head, streams = self._alignment(line, length)
-                with self.function.loop((head.compare("==", 0)).to(head.element), 2) as stretch:
-                    start, stop = (stretch > 0).select(head, 0), (stretch > 0).select(length, head)
+                (head, lead), streams = self._alignment(line, length)
+                with self.function.loop(
+                    lead.compare("==", 0).select(2, head.like(0)), 3
+                ) as stretch:
+                    start = (stretch > 1).select(lead, (stretch > 0).select(head, 0))
+                    stop = (stretch > 1).select(length, (stretch > 0).select(lead, head))
                     for place, width in self._vectors(line, start, stop):
                         self._visit(place, width, {}, streams)
 
@@ -250,17 +255,28 @@ class Sweep:
         dense = all(self.access[name] == "dense" for name in sizes) and len(self.widths) > 2
         return [name for name in sizes if dense and sizes[name] == max(sizes.values())]
 
-    def _alignment(self, place: Place, length: Vector) -> tuple[Vector, Vector]:
-        """How many elements come before the first aligned vector, and whether to stream."""
+    def _alignment(self, place: Place, length: Vector) -> tuple[list[Vector], Vector]:
+        """The elements before the first aligned vector and cache line, and whether to stream.
+
+        A streamed line that two steps share may be sent to memory half filled, which is slow.
+        """
         arrays = [place.arrays[name] for name in self._streamed()]
         if not arrays:
-            return length.like(0), self.function.constant(0, TRUTH)
+            return [length.like(0)] * 2, self.function.constant(0, TRUTH)
         size, first = arrays[0].item_bytes, arrays[0].number()
         mask, streams = STREAM_ALIGNMENT - 1, self.function.word("streams").to(TRUTH)
         for other in arrays[1:]:
             streams &= (other.number() - first & mask).compare("==", 0)
-        head = ((-first & mask) >> size.bit_length() - 1).at_most(length)
-        return streams.select(head, 0), streams
+        # A load waits for a recent streamed store to the same place in any page, for longer if a
+        # step fills only part of a line. Arrays that were allocated in a row often lie just so.
+        shadow = 2 * LINE_BYTES if size * self.variant.lanes >= LINE_BYTES else 16 * LINE_BYTES
+        for name in self._dense_loads():
+            if place.arrays[name].item_bytes == size:
+                for each in arrays:
+                    behind = each.number() - place.arrays[name].number() - 1 & _PAGE_BYTES - 1
+                    streams &= behind.compare(">=", shadow)
+        heads = ((-first & each) >> size.bit_length() - 1 for each in (mask, LINE_BYTES - 1))
+        return [streams.select(head.at_most(length), 0) for head in heads], streams
 
     def _visit(
         self,
@@ -297,6 +313,11 @@ class Sweep:
                 at.store(value)
 
     def _prefetch(self, place: Place) -> None:
-        for node, name in self.loads.items():
-            if node.axes == self.group.domain and self.access[name] == "dense":
-                (place.arrays[name] + self.function.word("ahead", self.level, name)).prefetch()
+        # Along runs it may be a slab ahead, and would push this one out of the first cache.
+        cache = 1 if self.variant.across else 2
+        for name in self._dense_loads():
+            (place.arrays[name] + self.function.word("ahead", self.level, name)).prefetch(cache)
+
+    def _dense_loads(self) -> list[str]:
+        large = (name for node, name in self.loads.items() if node.axes == self.group.domain)
+        return [name for name in large if self.access[name] == "dense"]

@@ -77,6 +77,36 @@ def test_cut_into_parts_between_guard_pages(name, switches, last, at_end, shape,
     check(in_dtype(sample(name, switches, shape=shape), np.float32), CPU, 2e-5, arrange=arrange)
 
 
+@pytest.mark.usefixtures("tiny_caches")
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("length", [8, 24, 131])
+def test_a_streamed_result_is_the_same_wherever_it_lies(length, dtype, monkeypatch):
+    """Its place in a cache line sets the first steps, and that beside `x` whether it streams."""
+    op, rows = bg.compile(rules.rms_norm), 200
+    x, scale = guarded(CPU.form(np.empty((rows, length), dtype)), False), np.ones(length, dtype)
+    x[...] = np.random.default_rng(0).normal(size=x.shape)
+    wanted, _ = op.forward(x, scale)
+    assert (
+        plans("rms_norm", x.shape, runner.this_host(), dtype)[0]
+        .kernels[0]
+        .launches[0]
+        .words["streams",]
+    )
+    memory, empty = guarded(CPU.form(np.empty(2 * x.size + 4096, dtype)), False), NumPyLibrary.empty
+
+    def placed(library, form):
+        is_result = form.shape == x.shape
+        return memory[start:][: x.size].reshape(x.shape) if is_result else empty(library, form)
+
+    monkeypatch.setattr(NumPyLibrary, "empty", placed)
+    for start in [*range(40), *range(2048 // x.itemsize, 2048 // x.itemsize + 40)]:
+        memory[:] = 7
+        y, _ = bg.compile(rules.rms_norm).forward(x, scale)
+        assert np.shares_memory(y, memory)
+        np.testing.assert_array_equal(y, wanted)
+        assert (np.delete(memory, np.s_[start : start + x.size]) == 7).all()
+
+
 @pytest.mark.sample(8)
 @pytest.mark.skipif(not this_host().features >= AVX2, reason="needs AVX2")
 @pytest.mark.parametrize("features", [AVX2, frozenset(["+sse2"])], ids=["avx2", "sse2"])
