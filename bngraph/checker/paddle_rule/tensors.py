@@ -18,6 +18,7 @@ from bngraph.frontends.traces import Untraceable
 from bngraph.graph.evaluation import Array, apply_numpy, reduce_numpy
 from bngraph.graph.node import ONE, ZERO, Node, apply, position, reduce_over, walk
 from bngraph.graph.primitives import PRIMITIVES, STANDARD
+from bngraph.targets.paddle.equality import compares_exactly
 from bngraph.targets.paddle.printer import PADDLE_NAMES
 
 DTYPES = ("undefined", "bool", "int32", "int64", "float16", "bfloat16", "float32", "float64")
@@ -88,7 +89,8 @@ class Primitives:
         fits += ["int32", "int64"] * (op in _PROMOTING and op != "div")
         if dtype not in fits:
             raise UnknownError(f"{name} of {dtype}")
-        if op in ("eq", "ne") and dtype in _BITS:
+        nodes = (each.value.node for each in operands)
+        if op in ("eq", "ne") and dtype in _BITS and not compares_exactly(*nodes):
             self._path.assume(f"no floats that {name} compares differ by less than its tolerance")
         return self._apply(op, dtype, *operands[:: -1 if name.startswith("less") else 1])
 

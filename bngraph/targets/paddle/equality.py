@@ -28,6 +28,15 @@ def exact_tests(
     return image
 
 
+def compares_exactly(left: Node, right: Node) -> bool:
+    """Whether the two are equal or else differ by more than the tolerance."""
+    whole: set[Node] = set()
+    for node in walk([left, right]):
+        if _is_whole(node, whole):
+            whole.add(node)
+    return left is right or {left, right} <= whole
+
+
 def _is_whole(node: Node, whole: set[Node]) -> bool:
     if node.op in ("add", "sub", "sum"):
         return whole.issuperset(node.args)
