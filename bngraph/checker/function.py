@@ -33,6 +33,13 @@ def _without(dims: Dims, ones: Mapping[str, Dim]) -> Dims:
     return tuple(tuple(axis for axis in dim if axis not in ones) for dim in dims)
 
 
+_READING_A_CARDS_NUMBER = (
+    *({"device", reader} for reader in ("index", "str", "repr")),
+    {"current_device"},
+    {"get_device"},
+)
+
+
 @dataclass(frozen=True)
 class PythonFunction:
     session_type: ClassVar[type[Session]] = Session
@@ -233,7 +240,7 @@ class PythonFunction:
         subject, upstream = self.subject, self._cotangents
         ones = {axis: () for axis, length in session.pinned.items() if length == 1}
         given = self.symbolic_arguments(ones)
-        if {"device", "index"} <= subject.names_used or "current_device" in subject.names_used:
+        if any(names <= subject.names_used for names in _READING_A_CARDS_NUMBER):
             session.assume("a card, if one is used, is number 0")
 
         def omit(chosen: Iterable[str]) -> None:

@@ -284,8 +284,9 @@ def test_a_limit_that_the_launcher_enforces_is_a_condition(check):
     assert (report.verdict, list(report.outputs["dx"].conditions)) == ("proved", ["d <= 4096"])
 
 
-def test_the_number_of_the_card_is_a_condition(check):
-    report = check("strided_rows", "dw.sum(0)", "dw.sum(0) * (1 + x.device.index)")
+@pytest.mark.parametrize("number", ["x.device.index", "str(x.device).count('1')"])
+def test_the_number_of_the_card_is_a_condition(number, check):
+    report = check("strided_rows", "dw.sum(0)", f"dw.sum(0) * (1 + {number})")
     assert list(report.outputs["dscale"].conditions) == ["a card, if one is used, is number 0"]
 
 
